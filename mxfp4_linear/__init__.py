@@ -1,0 +1,36 @@
+"""A drop-in `nn.Linear` with 4-bit MXFP4 weights."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mxfp4_linear.errors import MXFP4Error as MXFP4Error
+    from mxfp4_linear.format import dequantize as dequantize
+    from mxfp4_linear.format import quantize as quantize
+    from mxfp4_linear.layer import MXFP4Linear as MXFP4Linear
+    from mxfp4_linear.layer import warm_up as warm_up
+
+__version__ = "0.1.0"
+
+# Names resolve on first use, because serving engines import this package in every process they
+# start, whether or not it is used, and `mxfp4-linear --help` should not wait for torch.
+_MODULE_OF = {
+    "MXFP4Error": "errors",
+    "MXFP4Linear": "layer",
+    "dequantize": "format",
+    "quantize": "format",
+    "warm_up": "layer",
+}
+__all__ = list(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,3 @@
+from mxfp4_linear.cli import main
+
+main()

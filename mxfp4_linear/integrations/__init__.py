@@ -1,0 +1,1 @@
+"""Adapters for PyTorch models, Transformers, vLLM and SGLang. Each imports its library late."""

@@ -1,0 +1,1 @@
+"""The backends, and the dispatch that chooses among them."""

@@ -1,0 +1,10 @@
+"""Weights at rest and in memory: layouts, checkpoint dialects and conversion."""
+
+from mxfp4_linear.weights.layout import (
+    preshuffle_scales,
+    preshuffle_weight,
+    unshuffle_scales,
+    unshuffle_weight,
+)
+
+__all__ = ["preshuffle_scales", "preshuffle_weight", "unshuffle_scales", "unshuffle_weight"]

@@ -1,0 +1,96 @@
+"""The numerical contract in float64, sharing no code with the product."""
+
+import torch
+
+MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+VALUES = torch.cat([MAGNITUDES, -MAGNITUDES])
+
+
+def decode(packed, scales):
+    codes = torch.stack([packed % 16, packed // 16], dim=-1).flatten(-2).long()
+    return VALUES.to(packed.device)[codes] * powers_of_two(scales.long() - 127).repeat_interleave(
+        32, dim=-1
+    )
+
+
+def powers_of_two(exponents):
+    return ((exponents.long() + 1023) << 52).view(torch.float64)
+
+
+def round_to_mxfp4(x, rule="even"):
+    """Round by searching the eight magnitudes. Blocks with a NaN or an Inf become NaN."""
+    blocks = x.double().unflatten(-1, (-1, 32))
+    largest = blocks.abs().amax(-1, keepdim=True)
+    fraction, exponent = torch.frexp(largest.nan_to_num(1, 1))
+    doubled = {"even": fraction >= 0.875, "rceil": fraction > 0.75, "floor": fraction > 1}[rule]
+    doubled &= largest < 1.75 * 2.0**127
+    scale = powers_of_two(
+        (exponent - 3 + doubled.int()).clamp(min=-126 if rule == "rceil" else -127)
+    )
+    magnitudes = MAGNITUDES.to(x.device)
+    midpoints = (magnitudes[1:] + magnitudes[:-1]) / 2
+    scaled = (blocks.abs() / scale).nan_to_num(0, 0).contiguous()
+    down, up = torch.bucketize(scaled, midpoints), torch.bucketize(scaled, midpoints, right=True)
+    codes = torch.where(down % 2 == 0, down, up)
+    rounded = (magnitudes[codes] * scale).copysign(blocks)
+    return torch.where(largest.isfinite(), rounded, torch.nan).flatten(-2)
+
+
+def rotate(x):
+    """The contract fixes float32 butterflies, because one bit can change a 4-bit rounding."""
+    blocks = x.float().unflatten(-1, (-1, 32))
+    index = torch.arange(32, device=x.device)
+    for bit in (1, 2, 4, 8, 16):
+        partner = blocks[..., index ^ bit]
+        blocks = torch.where(index & bit == 0, blocks + partner, partner - blocks)
+    return (blocks * 32**-0.5).flatten(-2)
+
+
+def effective_input(x, scheme, rotated=False):
+    values = rotate(x) if rotated else x
+    return round_to_mxfp4(values) if scheme == "w4a4" else values.to(x.dtype).double()
+
+
+def assert_matches(y, x, packed, scales, bias=None, scheme="w4a4", rotated=False, sum_bits=20):
+    """Hold every element to one rounding of the exact result, plus float32's error in the sum.
+
+    `sum_bits` is the precision of that sum, relative to the sum of the products' magnitudes.
+    """
+    assert y.dtype == x.dtype
+    assert y.shape == (*x.shape[:-1], len(packed))
+    inputs = effective_input(x.detach().reshape(-1, x.shape[-1]), scheme, rotated)
+    weight = decode(packed.to(x.device), scales.to(x.device))
+    exact, magnitude = inputs @ weight.T, inputs.abs() @ weight.abs().T
+    if bias is not None:
+        offsets = bias.detach().to(x.device).double()
+        exact, magnitude = exact + offsets, magnitude + offsets.abs()
+    actual, limits = y.detach().reshape(exact.shape).double(), torch.finfo(y.dtype)
+    allowed = limits.eps / 2 * exact.abs() + 2.0**-sum_bits * magnitude
+    allowed += max(limits.smallest_normal * limits.eps, 2.0**-140)
+    is_close = (actual - exact).abs() <= allowed
+    overflows = (exact.abs() + allowed > limits.max) & (actual == exact.sign() * torch.inf)
+    is_right = torch.where(inputs.isfinite().all(1, True), is_close | overflows, ~actual.isfinite())
+    if not is_right.all():
+        token, column = (~is_right).nonzero()[0].tolist()
+        raise AssertionError(
+            f"{(~is_right).sum()} of {is_right.numel()} outputs are wrong, in "
+            f"{(~is_right).any(1).sum()} tokens and {(~is_right).any(0).sum()} columns; first at "
+            f"[{token}, {column}]: {actual[token, column]}, expected {exact[token, column]} "
+            f"within {allowed[token, column]}"
+        )
+
+
+def random_weight(n, k, seed=0, scale_bytes=(118, 124), device="cpu"):
+    """Every code, and scales that differ from block to block."""
+    options = {"dtype": torch.uint8, "generator": torch.Generator().manual_seed(seed)}
+    packed = torch.randint(256, (n, k // 2), **options)
+    scales = torch.randint(scale_bytes[0], scale_bytes[1] + 1, (n, k // 32), **options)
+    return packed.to(device), scales.to(device)
+
+
+def random_input(m, k, dtype=torch.bfloat16, seed=1, device="cpu"):
+    """Normal values whose size differs from block to block, so that a misplaced scale shows."""
+    generator = torch.Generator().manual_seed(seed)
+    sizes = 2.0 ** torch.randint(-2, 3, (m, k // 32, 1), generator=generator)
+    values = torch.randn(m, k // 32, 32, generator=generator) * sizes
+    return values.flatten(1).to(device, dtype)
