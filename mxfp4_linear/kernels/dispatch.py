@@ -1,13 +1,17 @@
 """Choose a plan for a problem. Pure: it needs no GPU and times nothing."""
 
-import importlib
+import importlib.util
 from collections.abc import Collection
 from typing import cast
 
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.kernels.problem import Backend, Plan, Problem, Unsupported
 
-BACKENDS = ("reference",)
+BACKENDS = tuple(
+    name
+    for name in ("reference", "triton", "hip", "aiter", "cuda")
+    if importlib.util.find_spec(f"mxfp4_linear.kernels.{name}")
+)
 
 
 def backend_module(name: str) -> Backend:
