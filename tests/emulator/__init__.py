@@ -1,0 +1,42 @@
+"""An emulator that runs gfx950 code objects on CPU tensors. docs/emulator.md describes it."""
+
+import contextlib
+from collections.abc import Iterator
+from unittest import mock
+
+from mxfp4_linear.kernels import execute
+from mxfp4_linear.kernels.problem import MI355X, Architecture
+
+from .code_object import CodeObject
+from .device import Device
+from .errors import Fault, MissingWait, OutOfBounds, StaleRead, Unsupported
+from .toolchain import compile_hip
+from .triton_driver import emulated_triton
+
+__all__ = [
+    "CodeObject",
+    "Device",
+    "Fault",
+    "MissingWait",
+    "OutOfBounds",
+    "StaleRead",
+    "Unsupported",
+    "compile_hip",
+    "emulate",
+]
+
+
+@contextlib.contextmanager
+def emulate(architecture: Architecture = MI355X, **options) -> Iterator[Device]:
+    """Inside the block, the CPU is an MI355X to the product and to Triton.
+
+    Fewer compute units in `architecture` make a small shape plan like a large one. `options` are
+    those of `Device`.
+    """
+    with (
+        Device(**options).activate() as device,
+        emulated_triton(),
+        mock.patch.object(execute, "architecture_of", lambda _device: architecture),
+        mock.patch.object(execute, "_launchers", {}),
+    ):
+        yield device

@@ -1,0 +1,87 @@
+"""LDS reads and writes. Other waves see a write only once its wave has waited for it."""
+
+import numpy as np
+
+from ..errors import Fault
+from ..memory import gather, scatter
+from ..waits import Queue
+from ..waves import LANE
+from .registry import Step, instruction
+from .transfers import Transfer, spread, with_halves
+
+_TRANSFERS = with_halves(
+    {f"b{8 * size}": Transfer(size) for size in (1, 2, 4, 8, 12, 16)}
+    | {f"{sign}{8 * size}": Transfer(size, sign == "i") for size in (1, 2) for sign in "ui"}
+)
+_PAIRED = [f"2{stride}_{width}" for stride in ("", "st64") for width in ("b32", "b64")]
+_FORMS = [*(f"_{name}" for name in _TRANSFERS), *_PAIRED]
+
+
+def _layout(parsed) -> tuple[Transfer, list[int]]:
+    """What is moved, and at which offsets from the address."""
+    _, operation, name = parsed.opcode.split("_", 2)
+    transfer = _TRANSFERS[name]
+    if "2" not in operation:
+        return transfer, [parsed.take("offset", 0)]
+    stride = transfer.size * (64 if operation.endswith("st64") else 1)
+    return transfer, [stride * parsed.take(f"offset{index}", 0) for index in (0, 1)]
+
+
+def _read_bytes(waves, address, offset: int, size: int) -> np.ndarray:
+    waves.waits.land_lds_writes()
+    places = waves.lds.locate(waves, waves.vector(address) + offset, size)
+    return spread(waves.active, gather(waves.lds.data, places, size))
+
+
+@instruction(*(f"ds_read{form}" for form in _FORMS))
+def _read(parsed):
+    destination, address = parsed.operands
+    transfer, offsets = _layout(parsed)
+
+    def run(waves):
+        parts = [_read_bytes(waves, address, offset, transfer.size) for offset in offsets]
+        transfer.finish_load(waves, destination, np.concatenate(parts, axis=-1))
+
+    return Step(run, Queue.LDS, destination)
+
+
+@instruction(*(f"ds_write{form}" for form in _FORMS))
+def _write(parsed):
+    address, *sources = parsed.operands
+    transfer, offsets = _layout(parsed)
+
+    def run(waves):
+        writes = [
+            (
+                waves.lds.locate(waves, waves.vector(address) + offset, transfer.size),
+                transfer.to_store(waves, source)[waves.active],
+            )
+            for offset, source in zip(offsets, sources, strict=True)
+        ]
+
+        def land():
+            for places, data in writes:
+                scatter(waves.lds.data, places, data)
+
+        return land
+
+    return Step(run, Queue.LDS)
+
+
+@instruction("ds_read_b64_tr_b8", element=np.uint8)
+@instruction("ds_read_b64_tr_b16", element=np.uint16)
+def _read_transposed(parsed, element):
+    """Each row of 16 lanes reads a matrix of 16 columns, and each lane keeps one column."""
+    destination, address = parsed.operands
+    offset = parsed.take("offset", 0)
+    count = 8 // np.dtype(element).itemsize
+    lanes = ((LANE & ~15) + (LANE & 15) // count)[:, None] + 16 // count * np.arange(count)
+    positions = (LANE % count)[:, None]
+
+    def run(waves):
+        if not waves.all_active:
+            raise Fault("a transposing read ran with some lanes switched off")
+        elements = _read_bytes(waves, address, offset, 8).view(element)
+        waves.set_lane_bytes(destination, elements[:, lanes, positions])
+
+    return Step(run, Queue.LDS, destination)
