@@ -10,21 +10,32 @@ from tests import oracle
 from tests.emulator import aiter_assembly, emulate
 
 TILES = aiter_assembly.available_tiles()
+# These store every column of their tile, so past a ragged N they overwrite the next row.
+UNMASKED_TILES = [(128, 512), (192, 256), (224, 256), (256, 256)]
+
+pytestmark = pytest.mark.skipif(not TILES, reason=f"needs {aiter_assembly.CHECKOUT_VARIABLE}")
 
 
-@pytest.mark.skipif(not TILES, reason=f"set {aiter_assembly.CHECKOUT_VARIABLE} to run it")
-@pytest.mark.parametrize("tile", TILES or [None], ids=str)
-def test_aiter_assembly_matches_the_reference_on_a_layers_buffers(tile):
-    m, n, k = tile[0] + 5, tile[1] + 100, 1184
+def check_gemm(tile, m, n, k):
     packed, scales = oracle.random_weight(n, k)
     weight = MXFP4Linear.from_packed(packed, scales).packed_weight
     x = oracle.random_input(m, k)
     codes, x_scales = quantize(pad_to_multiples(x, 1, 256))
-
     with emulate():
         out = torch.empty(round_up(m, 32), len(weight.codes), dtype=torch.bfloat16)
         aiter_assembly.run_gemm(
             tile, codes, weight.codes, preshuffle_scales(x_scales), weight.scales, out
         )
-
     oracle.assert_matches(out[:m, :n], x, packed, scales)
+
+
+@pytest.mark.parametrize("tile", TILES, ids=str)
+def test_aiter_assembly_matches_the_reference_on_a_layers_buffers(tile):
+    n = 2 * tile[1] if tile in UNMASKED_TILES else tile[1] + 70
+    check_gemm(tile, tile[0] + 5, n, 1184)
+
+
+@pytest.mark.parametrize("tile", UNMASKED_TILES, ids=str)
+def test_some_tiles_are_wrong_unless_they_divide_n(tile):
+    with pytest.raises(AssertionError, match="outputs are wrong"):
+        check_gemm(tile, 8, tile[1] + 64, 1024)
