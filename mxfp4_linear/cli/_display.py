@@ -1,0 +1,74 @@
+"""What the checkpoint commands share: a progress bar, sizes, and warnings as plain lines."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import typer
+
+from mxfp4_linear.errors import MXFP4Error
+
+
+@contextmanager
+def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
+    """Yield a function of (done, total). A log file gets a line at each tenth instead."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    if console.is_terminal:
+        with Progress(console=console, transient=True) as bar:
+            task = bar.add_task(description, total=None)
+            yield lambda done, total: bar.update(task, completed=done, total=total)
+        return
+    started, printed = console.get_time(), 0
+
+    def log(done: int, total: int) -> None:
+        nonlocal printed
+        tenths = 10 * done // total
+        if tenths > printed and console.get_time() - started > 5:
+            printed = tenths
+            typer.echo(f"{description}: {tenths}0%", err=True)
+
+    yield log
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Show warnings without their source lines."""
+
+    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+        warn(str(message))
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        yield
+
+
+@contextmanager
+def memory_errors(remedy: str) -> Iterator[None]:
+    import torch
+
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError):
+        raise MXFP4Error(f"out of memory; {remedy}") from None
+
+
+def warn(message: str) -> None:
+    typer.echo(f"warning: {message}", err=True)
+
+
+def format_size(nbytes: int) -> str:
+    for unit, factor in (("GB", 10**9), ("MB", 10**6)):
+        if nbytes >= factor:
+            return f"{nbytes / factor:,.1f} {unit}"
+    return f"{nbytes / 1000:.1f} kB"
+
+
+def lines_by_value(values: Mapping[str, str]) -> list[str]:
+    """One indented line for each distinct value, with the layers that have it."""
+    from mxfp4_linear.weights.names import group_by_value, summarize
+
+    return [f"  {value}: {summarize(names)}" for value, names in group_by_value(values).items()]
