@@ -1,0 +1,145 @@
+"""The two ways to fill a skeleton: from a quantized checkpoint, and by quantizing a float one."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+from torch import nn
+
+from mxfp4_linear.errors import MXFP4Error, naming
+from mxfp4_linear.format import Scheme, dequantize, quantize, rotate_blocks
+from mxfp4_linear.integrations.pytorch import (
+    is_linear,
+    is_plain_linear,
+    layer_in_place_of,
+    survey,
+    swap_layers,
+)
+from mxfp4_linear.integrations.transformers.skeleton import RearrangedError, Skeleton
+from mxfp4_linear.weights.checkpoint import Checkpoint
+from mxfp4_linear.weights.dialects import OutputFormat
+from mxfp4_linear.weights.names import EXPERT_NAME, fused_name
+from mxfp4_linear.weights.packed import PackedWeight
+from mxfp4_linear.weights.selection import choose_skipped, skip_whole_groups
+from mxfp4_linear.weights.source import FloatLayer, Source
+from mxfp4_linear.weights.stored import QuantizedCheckpoint, StoredLayer
+
+
+class FromQuantized:
+    def __init__(
+        self, skeleton: Skeleton, stored: QuantizedCheckpoint, scheme: Scheme | None = None
+    ) -> None:
+        """`scheme`, if given, takes the place of the checkpoint's."""
+        self.skeleton, self.stored, self.scheme = skeleton, stored, scheme
+        self.layers: dict[str, StoredLayer | FloatLayer] = {}
+        for name in self.stored.names:
+            self._vacate(self.stored.layer(name))
+        self._vacate_float_layers()
+        if self.stored.quantization and (rotation := self.stored.quantization.rotation):
+            skeleton.ignore_keys(rf"\.{re.escape(rotation.matrix_name)}$")
+
+    def fill(self) -> None:
+        for path, layer in self.layers.items():
+            device, module = self.skeleton.release(path), self.skeleton.vacated[path]
+            if isinstance(layer, StoredLayer) and is_plain_linear(module):
+                packed, scales, _, scheme, rotate = layer.read(device)
+                scheme = self.scheme or scheme or "w4a4"
+                filled = layer_in_place_of(module, path, packed, scales, scheme, rotate)
+                self.skeleton.model.set_submodule(path, filled)
+            else:
+                self.skeleton.fill_float(path, self._decode(layer, module, device))
+        for note in self.stored.notes:
+            warnings.warn(f"{self.stored.checkpoint.folder}: {note}", stacklevel=2)
+
+    def _vacate(self, layer: StoredLayer | FloatLayer) -> None:
+        with naming(layer.name):
+            # Draft layers and unused towers have no place in the model. Transformers reports them.
+            if (path := self.skeleton.path_of(layer.name)) is None:
+                return
+            is_packed = isinstance(layer, StoredLayer)
+            nbytes = (
+                _packed_bytes(layer.shape) if is_packed else 2 * layer.shape[0] * layer.shape[1]
+            )
+            module = self.skeleton.vacate(layer.name, path, layer.shape, nbytes)
+            self.layers[path] = layer
+            if "bias" in self.stored.members[layer.name] and getattr(module, "bias", None) is None:
+                raise MXFP4Error("the checkpoint has a bias for it, but the config describes none")
+            decodes_exactly = isinstance(module, nn.Embedding) or not (
+                isinstance(layer, StoredLayer) and (self.scheme or layer.scheme) == "w4a4"
+            )
+            if not (is_plain_linear(module) or decodes_exactly):
+                raise MXFP4Error(
+                    f"it is stored as w4a4, but the model makes it a {type(module).__name__}, "
+                    "whose input cannot be quantized; convert again with --ignore for it"
+                )
+
+    def _vacate_float_layers(self) -> None:
+        """Take over those that are rotated, and experts that lie beside quantized ones."""
+        quantized = set(self.stored.names)
+        blocks = {fused_name(name) for name in quantized if EXPERT_NAME.fullmatch(name)}
+        for name, members in self.stored.members.items():
+            if name in quantized or "weight" not in members or len(members["weight"].shape) != 2:
+                continue
+            if fused_name(name) in blocks or self._is_rotated_linear(name):
+                self._vacate(FloatLayer.of(name, self.stored.checkpoint.tensors, None))
+
+    def _is_rotated_linear(self, name: str) -> bool:
+        if not self.stored.rotates(name):
+            return False
+        with naming(name):
+            path = self.skeleton.path_of(name)
+        model = self.skeleton.model
+        return bool(path and (EXPERT_NAME.fullmatch(path) or is_linear(model.get_submodule(path))))
+
+    def _decode(
+        self, layer: StoredLayer | FloatLayer, module: nn.Module, device: torch.device
+    ) -> torch.Tensor:
+        if isinstance(layer, StoredLayer):
+            packed, scales, *_ = layer.read(device)
+            with naming(layer.name):
+                weight = dequantize(*PackedWeight.from_plain(packed, scales).to_plain())
+        else:
+            weight = layer.read(device).bfloat16() if layer.scales else layer.read(device)
+        # A float layer needs no rotated input: rotating its weights back is the same product.
+        is_rotated = is_linear(module) and self.stored.rotates(layer.name)
+        return rotate_blocks(weight) if is_rotated else weight
+
+
+class FromFloat:
+    def __init__(
+        self,
+        skeleton: Skeleton,
+        checkpoint: Checkpoint | None,
+        output: OutputFormat,
+        ignore: Sequence[str],
+    ) -> None:
+        """Layers that `checkpoint` does not hold as they are load in float and are swapped then."""
+        self.skeleton, self.output = skeleton, output
+        widths, obstacles = survey(skeleton.model)
+        tied = {key.removesuffix(".weight") for key in skeleton.model.all_tied_weights_keys}
+        obstacles |= dict.fromkeys(tied & widths.keys(), "tied")
+        skipped = skip_whole_groups(widths, obstacles | choose_skipped(widths, ignore))
+        self.chosen = dict.fromkeys(path for path in widths if path not in skipped)
+        self.layers: dict[str, FloatLayer] = {}
+        for layer in Source(checkpoint).layers.values() if checkpoint else ():
+            with suppress(RearrangedError), naming(layer.name):
+                if (path := skeleton.path_of(layer.name)) and path in self.chosen:
+                    skeleton.vacate(layer.name, path, layer.shape, _packed_bytes(layer.shape))
+                    self.layers[path] = layer
+
+    def fill(self) -> None:
+        model, scheme = self.skeleton.model, self.output.scheme
+        for path, layer in self.layers.items():
+            rotate, module = self.output.rotates(path), self.skeleton.vacated[path]
+            packed, scales = quantize(layer.read(self.skeleton.release(path)), rotate=rotate)
+            model.set_submodule(
+                path, layer_in_place_of(module, path, packed, scales, scheme, rotate)
+            )
+        rest = [path for path in self.chosen if path not in self.layers]
+        swap_layers(model, rest, scheme, self.output.rotate)
+
+
+def _packed_bytes(shape: tuple[int, int]) -> int:
+    return shape[0] * shape[1] * 17 // 32

@@ -1,0 +1,150 @@
+"""`load_model`: an MXFP4 checkpoint as a Transformers model. No code of the checkpoint is run."""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+
+from mxfp4_linear.errors import MXFP4Error, naming
+from mxfp4_linear.format import FLOAT_DTYPES, Scheme, checked_scheme
+from mxfp4_linear.integrations.transformers.filling import FromQuantized
+from mxfp4_linear.integrations.transformers.quantizer import Filling, MXFP4Config, StoredConfig
+from mxfp4_linear.integrations.transformers.skeleton import Skeleton
+from mxfp4_linear.weights.checkpoint import CONFIG_FILE, Checkpoint, Location, read_json
+from mxfp4_linear.weights.convert import working_device
+from mxfp4_linear.weights.destination import write_json
+from mxfp4_linear.weights.names import summarize
+from mxfp4_linear.weights.source import check_finite
+from mxfp4_linear.weights.stored import QuantizedCheckpoint
+
+# These can name code on the hub, for Transformers to fetch and run.
+_CODE_KEYS = ("auto_map", "attn_implementation", "experts_implementation")
+
+
+def load_model(
+    checkpoint: Location,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype | None = None,
+    *,
+    scheme: Scheme | None = None,
+) -> Any:
+    """Load a Quark, compressed-tensors or torchao checkpoint, from a folder or a hub name.
+
+    `device` may be "auto", to spread the model over the GPUs. `dtype`, which is that of activations
+    and unquantized weights, and `scheme` default to the checkpoint's.
+    """
+    scheme = None if scheme is None else checked_scheme(scheme)
+    opened = Checkpoint.open(checkpoint)
+    stored = QuantizedCheckpoint.require(opened)
+    config = StoredConfig(opened.quantization_config)
+    config.scheme = scheme or config.scheme
+    model = build_model(opened, device, dtype, lambda s: FromQuantized(s, stored, scheme))
+    model.config.quantization_config = model.hf_quantizer.quantization_config = config
+    return model
+
+
+def build_model(
+    checkpoint: Checkpoint,
+    device: torch.device | str,
+    dtype: torch.dtype | None,
+    vacate: Callable[[Skeleton], Filling],
+) -> Any:
+    """Have Transformers load the model, all but the layers that `vacate` takes over."""
+    if dtype not in (None, *FLOAT_DTYPES):
+        raise MXFP4Error(f"dtype is {dtype!r}; use torch.bfloat16, torch.float16 or torch.float32")
+    device_map = device if device == "auto" else {"": working_device(device)}
+    config = _model_config(checkpoint)
+
+    class Config(MXFP4Config):
+        def vacate(self, skeleton: Skeleton, checkpoint: Checkpoint | None) -> Filling:
+            return vacate(skeleton)
+
+    with ExitStack() as stack, naming(str(checkpoint.folder)):
+        # Given the tensors, Transformers opens no file itself, so it meets no pickle and no code.
+        paths = {tensor.path for tensor in checkpoint.tensors.values()}
+        files = {path: stack.enter_context(safe_open(path, framework="pt")) for path in paths}
+        try:
+            model, outcome = _model_class(config).from_pretrained(
+                None,
+                config=config,
+                state_dict={n: files[t.path].get_slice(n) for n, t in checkpoint.tensors.items()},
+                quantization_config=Config(),
+                dtype=dtype or _stored_dtype(config, checkpoint),
+                device_map=device_map,
+                use_kernels=False,
+                ignore_mismatched_sizes=True,  # so as to name them below
+                output_loading_info=True,
+            )
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise MXFP4Error(f"Transformers cannot load it: {error}") from error
+        _check_loaded(model, outcome)
+    model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
+    if model.can_generate():
+        model.generation_config = _generation_config(checkpoint)
+    return model
+
+
+def _model_config(checkpoint: Checkpoint) -> Any:
+    with naming(str(checkpoint.folder / CONFIG_FILE)), tempfile.TemporaryDirectory() as folder:
+        model_type = checkpoint.config.get("model_type")
+        if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
+            raise MXFP4Error(
+                f"Transformers {transformers.__version__} has no model_type {model_type!r}, and a "
+                "checkpoint's own code is never run; upgrade Transformers, or use an engine"
+            )
+        write_json(Path(folder, CONFIG_FILE), _plain_config(checkpoint.config))
+        try:
+            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # each model checks its config with errors of its own
+            raise MXFP4Error(f"Transformers rejects it: {' '.join(str(error).split())}") from error
+
+
+def _plain_config(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _plain_config(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key != "quantization_config" and not any(name in key for name in _CODE_KEYS)
+    }
+
+
+def _model_class(config: Any) -> Any:
+    for name in config.architectures or ():
+        named = getattr(transformers, name, None)
+        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+            return named
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise MXFP4Error(f"{CONFIG_FILE} names no class of Transformers under 'architectures'")
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def _stored_dtype(config: Any, checkpoint: Checkpoint) -> torch.dtype:
+    declared = (config.dtype, config.get_text_config().dtype)
+    found = (tensor.dtype for tensor in checkpoint.tensors.values())
+    return next((d for d in (*declared, *found) if d in FLOAT_DTYPES), torch.bfloat16)
+
+
+def _check_loaded(model: Any, outcome: dict[str, Any]) -> None:
+    """Transformers would fill a missing weight with random numbers."""
+    for name, found, expected in sorted(outcome["mismatched_keys"]):
+        raise MXFP4Error(
+            f"{name} has shape {list(found)} in the checkpoint; the config implies {list(expected)}"
+        )
+    if missing := sorted(outcome["missing_keys"]):
+        raise MXFP4Error(f"the checkpoint lacks {summarize(missing)}")
+    for name, parameter in model.named_parameters():
+        with naming(name):
+            check_finite(parameter.detach())
+
+
+def _generation_config(checkpoint: Checkpoint) -> Any:
+    path = checkpoint.folder / "generation_config.json"
+    if path.exists():
+        return transformers.GenerationConfig.from_dict(read_json(path))
+    return transformers.GenerationConfig.from_model_config(_model_config(checkpoint))

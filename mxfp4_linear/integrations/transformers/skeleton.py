@@ -1,0 +1,143 @@
+"""A model that Transformers has built on the meta device, and some of whose layers we fill.
+
+Transformers loads every parameter that the model has. A layer is vacated by taking its weight out
+of the parameters, so no float copy is ever made, and it is filled once the rest has loaded.
+"""
+
+import re
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from mxfp4_linear.errors import MXFP4Error
+from mxfp4_linear.integrations import experts
+from mxfp4_linear.integrations.pytorch import is_conv1d, is_linear, linear_shape, unstack_around
+from mxfp4_linear.weights import fp8
+from mxfp4_linear.weights.names import EXPERT_NAME
+
+
+class RearrangedError(MXFP4Error):
+    """The checkpoint's layer is not a layer of the model, but is cut or merged into others."""
+
+
+class Skeleton:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.vacated: dict[str, nn.Module] = {}
+        conversions = get_model_conversion_mapping(model)
+        self._renamings = [c for c in conversions if isinstance(c, WeightRenaming)]
+        self._converters = [c for c in conversions if isinstance(c, WeightConverter)]
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+        self._ignored_keys = {rf"[._]({'|'.join(fp8.RUNTIME_SCALE_NAMES)})$"}
+
+    def path_of(self, layer: str) -> str | None:
+        """Return the module path of a checkpoint's layer, or None if the model has no such part."""
+        key = f"{layer}.weight"
+        renamed = rename_source_key(key, self._renamings, [])[0]
+        is_converted = rename_source_key(key, self._renamings, self._converters)[1] is not None
+        for path in self._spellings(renamed.removesuffix(".weight"), layer):
+            if path in self._modules and not is_converted:
+                return path
+            if (expert := EXPERT_NAME.fullmatch(path)) and expert["experts"] in self._modules:
+                return self._expert_path(expert)
+        if is_converted and any(path in self._modules for path in self._parents(renamed)):
+            raise RearrangedError(
+                "Transformers cuts, merges or reorders this weight as it loads, which cannot be "
+                "done to packed weights; convert the model again with --ignore for it"
+            )
+        return None
+
+    def vacate(self, layer: str, path: str, shape: tuple[int, int], nbytes: int) -> nn.Module:
+        """Keep Transformers from loading this weight, which will take `nbytes` once filled."""
+        unstack_around(self.model, path)
+        try:
+            module: nn.Module = self.model.get_submodule(path)
+            weight = module.get_parameter("weight")
+        except AttributeError:
+            raise MXFP4Error(f"the config describes no layer {path} to hold it") from None
+        expected = linear_shape(module) if is_linear(module) else tuple(weight.shape)
+        if shape != expected:
+            raise MXFP4Error(f"its weights are {list(shape)}; the config implies {list(expected)}")
+        del module.weight
+        module.weight = weight.detach()  # a plain attribute, for code that initializes by name
+        module.weight._is_hf_initialized = True  # type: ignore[attr-defined]
+        # Device maps count buffers, and Transformers moves this one to the layer's device.
+        room = torch.empty(nbytes, dtype=torch.uint8, device="meta")
+        module.register_buffer("room", room, persistent=False)
+        self.vacated[path] = module
+        self._untie(f"{path}.weight")
+        for name in (layer, path):
+            self._ignore_keys_under(name)
+        return module
+
+    def ignore_keys(self, pattern: str) -> None:
+        self._ignored_keys.add(pattern)
+
+    def finish_vacating(self) -> None:
+        known = self.model._keys_to_ignore_on_load_unexpected or ()
+        self.model._keys_to_ignore_on_load_unexpected = {*known, *self._ignored_keys}
+        for path, module in self.model.named_modules():
+            if isinstance(module, experts.Experts):
+                for name, _ in module.named_parameters(path):
+                    raise MXFP4Error(f"the checkpoint has no weights for {name}")
+
+    def release(self, path: str) -> torch.device:
+        """Free the room that was kept for a layer, and return its device."""
+        module = self.vacated[path]
+        device = module.get_buffer("room").device
+        del module.room
+        return device
+
+    def fill_float(self, path: str, weight: torch.Tensor) -> None:
+        """Give a vacated layer an `[N, K]` float weight."""
+        module = self.vacated[path]
+        weight = weight.T.contiguous() if is_conv1d(module) else weight
+        module.weight = nn.Parameter(weight.to(module.weight.dtype))  # type: ignore[arg-type]
+
+    def check_shapes(self) -> None:
+        """Some releases of Transformers skip this check whenever there is a quantizer."""
+        for name, parameter in self.model.named_parameters():
+            if parameter.shape != self._shapes.get(name, parameter.shape):
+                raise MXFP4Error(
+                    f"{name} has shape {list(parameter.shape)} in the checkpoint; "
+                    f"the config implies {list(self._shapes[name])}"
+                )
+
+    def _spellings(self, *names: str) -> list[str]:
+        """A checkpoint may have been saved with or without the head around the base model."""
+        prefix = f"{self.model.base_model_prefix}."
+        return [s for name in names for s in (name, prefix + name, name.removeprefix(prefix))]
+
+    def _parents(self, key: str) -> list[str]:
+        """The spellings of the numbered block that holds a key, or of the model itself."""
+        block = re.match(r".*?\.\d+(?=\.)", key)
+        return self._spellings(block[0] if block else "")
+
+    def _expert_path(self, expert: re.Match[str]) -> str:
+        stacked = self._modules[expert["experts"]]
+        if not experts.can_unstack(stacked):
+            raise RearrangedError(
+                f"{type(stacked).__name__} stacks its experts in a form that is not supported; "
+                "convert the model again with --ignore experts"
+            )
+        projection = experts.NUMBERED_PROJECTIONS.get(expert["projection"], expert["projection"])
+        return f"{expert['experts']}.{expert['index']}.{projection}"
+
+    def _untie(self, key: str) -> None:
+        tied = self.model.all_tied_weights_keys
+        if key in tied:  # the checkpoint has a weight of its own for it
+            del tied[key]
+            self.model.config.tie_word_embeddings = False
+        elif key in tied.values():
+            raise MXFP4Error("another layer is tied to it, so it cannot be stored quantized")
+
+    def _ignore_keys_under(self, name: str) -> None:
+        expert = EXPERT_NAME.fullmatch(name)
+        name = expert["experts"] if expert else name
+        name = re.escape(name.removeprefix(f"{self.model.base_model_prefix}."))
+        # One expression for all blocks, or the search would take time in the square of the layers.
+        self.ignore_keys(r"(^|\.)" + re.sub(r"\d+", r"\\d+", name) + r"\.(?!bias$)")

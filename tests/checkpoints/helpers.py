@@ -1,0 +1,77 @@
+"""Fixtures on disk, tiny random models, and ways to edit a checkpoint."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from mxfp4_linear import MXFP4Linear
+
+ROOT = Path(__file__).parents[2]
+DATA = ROOT / "tests" / "data"
+CHECKPOINTS = DATA / "checkpoints"
+SOURCE = CHECKPOINTS / "source-bf16"
+FIXTURES = sorted(path.parent.name for path in CHECKPOINTS.glob("*/expected.sha256.json"))
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENS = torch.randint(3, 100, (2, 12), generator=torch.Generator().manual_seed(0))
+UP = "model.layers.0.mlp.up_proj"
+
+
+def digest(weight):
+    return hashlib.sha256((weight.float() + 0.0).cpu().numpy().tobytes()).hexdigest()[:16]
+
+
+def expected_digests(fixture):
+    return json.loads((CHECKPOINTS / fixture / "expected.sha256.json").read_text())
+
+
+def weight_of(layer):
+    return layer.dequantize() if isinstance(layer, MXFP4Linear) else layer.weight.detach()
+
+
+def mxfp4_layers(model):
+    return {name: m for name, m in model.named_modules() if isinstance(m, MXFP4Linear)}
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(input_ids=TOKENS.to(model.device)).logits
+
+
+def read_config(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def read_tensors(folder):
+    return {k: v for path in folder.glob("model*.safetensors") for k, v in load_file(path).items()}
+
+
+def edited_copy(fixture, folder, config=None, tensors=None):
+    """Copy a checkpoint, and let `config` and `tensors` change its two dictionaries in place."""
+    shutil.copytree(CHECKPOINTS / fixture, folder)
+    if config:
+        content = read_config(folder)
+        config(content)
+        (folder / "config.json").write_text(json.dumps(content))
+    if tensors:
+        content = {name: tensor.clone() for name, tensor in read_tensors(folder).items()}
+        tensors(content)
+        (folder / "model.safetensors.index.json").unlink(missing_ok=True)
+        save_file(content, folder / "model.safetensors")
+    return folder
+
+
+def add_tokenizer(folder):
+    """A tokenizer of 128 ids, one for each ASCII character."""
+    from tokenizers import Tokenizer, decoders, models
+    from transformers import PreTrainedTokenizerFast
+
+    characters = Tokenizer(models.BPE({chr(i): i for i in range(128)}, [], unk_token="?"))
+    characters.decoder = decoders.Fuse()
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=characters, chat_template=template)
+    tokenizer.save_pretrained(folder)
+    return folder
