@@ -1,0 +1,1 @@
+"""Compile kernel source at run time, cache it on disk, and launch it. Shared by CUDA and HIP."""

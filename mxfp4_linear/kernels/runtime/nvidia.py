@@ -1,0 +1,133 @@
+"""NVRTC and the CUDA driver."""
+
+import ctypes
+import functools
+import struct
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from mxfp4_linear.kernels.runtime.compiler import Compiler, open_library
+from mxfp4_linear.kernels.runtime.driver import Driver, current_stream
+
+# Values and layouts from cuda.h, under its names.
+CUDA_ERROR_INVALID_CONTEXT = 201
+CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+CU_TENSOR_MAP_DATA_TYPE_UINT8 = 0
+CU_TENSOR_MAP_INTERLEAVE_NONE = 0
+CU_TENSOR_MAP_SWIZZLE_128B = 3
+CU_TENSOR_MAP_L2_PROMOTION_L2_128B = 2
+CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE = 0
+LAUNCH_CONFIG = struct.Struct("7I P P I 4x")  # grid, block, shared bytes, stream, attributes, count
+LAUNCH_ATTRIBUTE = struct.Struct("I 4x i 60x")
+TENSOR_MAP_BYTES = 128
+
+_OVERLAP_ATTRIBUTE = ctypes.create_string_buffer(
+    LAUNCH_ATTRIBUTE.pack(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
+)
+
+
+@functools.cache
+def nvrtc() -> Compiler:
+    """Open the NVRTC that matches torch. Raises `OSError` if there is none."""
+    majors = [torch.version.cuda.partition(".")[0]] if torch.version.cuda else ["13", "12"]
+    names = [f"libnvrtc.so.{major}" for major in majors]
+    in_wheels = [
+        path
+        for name in names
+        for folder in sys.path
+        for path in Path(folder).glob(f"nvidia/*/lib/{name}")
+    ]
+    if in_wheels:
+        # NVRTC opens this companion by bare name, which fails in a folder off the library path.
+        for builtins in in_wheels[0].parent.glob("libnvrtc-builtins.so.*"):
+            with suppress(OSError):
+                ctypes.CDLL(str(builtins))
+    return Compiler(open_library([*in_wheels, *names]), prefix="nvrtc", binary="CUBIN")
+
+
+class CudaDriver(Driver):
+    def error_text(self, status: int) -> str:
+        text = ctypes.c_char_p()
+        self.library.cuGetErrorString(status, ctypes.byref(text))
+        return (text.value or b"unknown error").decode()
+
+    def bind_context(self, device_index: int) -> None:
+        """Give this thread PyTorch's context, which a thread lacks until its first runtime call."""
+        device, context = ctypes.c_int(), ctypes.c_void_p()
+        self.call("Init", 0)
+        self.call("DeviceGet", ctypes.byref(device), device_index)
+        self.call("DevicePrimaryCtxRetain", ctypes.byref(context), device)
+        self.call("CtxSetCurrent", context)
+
+    def call_on(self, device_index: int, name: str, *arguments: object) -> None:
+        function = getattr(self.library, "cu" + name)
+        if status := function(*arguments):
+            if status == CUDA_ERROR_INVALID_CONTEXT:
+                self.bind_context(device_index)
+                status = function(*arguments)
+            self.check(name, status)
+
+
+@functools.cache
+def driver() -> CudaDriver:
+    return CudaDriver(open_library(["libcuda.so.1"]), prefix="cu")
+
+
+class Kernel:
+    """A kernel loaded on one device, which must be current when it is built and launched."""
+
+    def __init__(self, binary: bytes, name: str, device_index: int, shared_limit: int) -> None:
+        self._driver, self._device_index = driver(), device_index
+        self._driver.bind_context(device_index)
+        self.function = self._driver.load_function(binary, name)
+        limit = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self._driver.call("FuncSetAttribute", self.function, limit, shared_limit)
+
+    def launch(
+        self, blocks: int, threads: int, shared_bytes: int, overlap: bool, *arguments: bytes
+    ) -> None:
+        """Launch on the current stream. Each argument is the bytes of one parameter.
+
+        With `overlap` (programmatic dependent launch, from Hopper on) the kernel may start before
+        the previous one ends, and must itself wait before it touches memory.
+        """
+        stream = current_stream(self._device_index)
+        attributes = ctypes.addressof(_OVERLAP_ATTRIBUTE)
+        config = LAUNCH_CONFIG.pack(
+            blocks, 1, 1, threads, 1, 1, shared_bytes, stream, attributes, overlap
+        )
+        parameters = (ctypes.c_char_p * len(arguments))(*arguments)
+        self._driver.call_on(
+            self._device_index, "LaunchKernelEx", config, self.function, parameters, None
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def tensor_map(device_index: int, address: int, rows: int, row_bytes: int, box_rows: int) -> bytes:
+    """Describe a byte matrix to Hopper's copy engine, in swizzled boxes 128 bytes wide.
+
+    The result holds only these numbers, so it stays valid whichever tensor has the address next.
+    """
+    buffer = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
+    aligned = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % TENSOR_MAP_BYTES
+    driver().call_on(
+        device_index,
+        "TensorMapEncodeTiled",
+        ctypes.c_void_p(aligned),
+        CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        2,
+        ctypes.c_void_p(address),
+        struct.pack("2Q", row_bytes, rows),
+        struct.pack("Q", row_bytes),
+        struct.pack("2I", 128, box_rows),
+        struct.pack("2I", 1, 1),
+        CU_TENSOR_MAP_INTERLEAVE_NONE,
+        CU_TENSOR_MAP_SWIZZLE_128B,
+        CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(aligned, TENSOR_MAP_BYTES)
