@@ -1,5 +1,6 @@
 """`MXFP4Linear`: the module."""
 
+import os
 from typing import Any, Self
 
 import torch
@@ -19,6 +20,7 @@ from mxfp4_linear.kernels import execute
 from mxfp4_linear.kernels.problem import TOKEN_BUCKETS, Plan, token_bucket
 from mxfp4_linear.weights.packed import PackedWeight
 from mxfp4_linear.weights.placeholder import WeightPlaceholder
+from mxfp4_linear.weights.stored import read_layer
 
 _PLAIN_KEYS = ("weight", "weight_scale")
 
@@ -108,6 +110,25 @@ class MXFP4Linear(nn.Linear):
         if bias is not None:
             layer.bias = _frozen(bias.detach().clone(memory_format=torch.contiguous_format))
         return layer
+
+    @classmethod
+    def from_safetensors(
+        cls,
+        path: str | os.PathLike[str],
+        prefix: str = "",
+        *,
+        scheme: Scheme | None = None,
+        device: torch.device | str = "cpu",
+    ) -> Self:
+        """Load the layer named `prefix` from a safetensors file, a folder or a hub name.
+
+        The scheme defaults to the checkpoint's, and to `w4a4` for a file with no config beside it.
+        """
+        stored = read_layer(path, prefix)
+        scheme = scheme or stored.scheme or "w4a4"
+        return cls.from_packed(
+            stored.packed, stored.scales, stored.bias, scheme, rotate=stored.rotate, name=prefix
+        ).to(device)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return ops.linear(

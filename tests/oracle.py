@@ -94,3 +94,8 @@ def random_input(m, k, dtype=torch.bfloat16, seed=1, device="cpu"):
     sizes = 2.0 ** torch.randint(-2, 3, (m, k // 32, 1), generator=generator)
     values = torch.randn(m, k // 32, 32, generator=generator) * sizes
     return values.flatten(1).to(device, dtype)
+
+
+def sum_bits_of(plan):
+    """Hopper's FP8 instructions keep about 14 bits while they add up one step of 128 products."""
+    return 13 if getattr(plan, "float8", False) else 20
