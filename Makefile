@@ -1,0 +1,31 @@
+# Every target builds what it needs in .venv. PYTHON is the interpreter whose torch to use.
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
+# Without cached bytecode, every test process would compile torch and Transformers again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow test-gpu test-engines lint
+
+demo: environment-demo
+	$(BIN)/python examples/demo.py
+
+test: environment-test
+	$(PYTEST) -n auto --maxprocesses 8 --dist worksteal
+
+test-slow: environment-test
+	$(PYTEST) -m slow
+
+test-gpu: environment-test
+	$(PYTEST) -m gpu -n 4
+
+test-engines: environment-demo
+	$(BIN)/python tests/engines/run.py
+
+lint: environment-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+environment-%:
+	@$(PYTHON) scripts/environment.py $*
