@@ -1,0 +1,70 @@
+"""The `triton` backend: FP4 matrix instructions on gfx950, and decoding to 16 bits elsewhere.
+
+Triton itself is imported only when a kernel is compiled.
+"""
+
+import functools
+import importlib.util
+import os
+import shutil
+from collections.abc import Callable
+from typing import cast
+
+import torch
+
+from mxfp4_linear.kernels.binary import Binary
+from mxfp4_linear.kernels.problem import Architecture, Launcher, Plan, Problem
+from mxfp4_linear.kernels.triton import plans
+from mxfp4_linear.kernels.triton.plans import TritonPlan
+from mxfp4_linear.weights.layout import SCALE_ROW_MULTIPLE
+
+_OLDEST_TRITON = (3, 6)
+
+
+def plan(problem: Problem) -> Plan:
+    return plans.choose(problem)
+
+
+def candidates(problem: Problem) -> list[Plan]:
+    return list(plans.alternatives(problem))
+
+
+@functools.cache
+def missing(architecture: Architecture) -> str | None:
+    if not (architecture.is_amd or architecture.is_nvidia):
+        return f"Triton's kernels need an AMD or NVIDIA GPU, not {architecture.name}"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed; install the build that belongs to your torch"
+    version = importlib.import_module("triton").__version__
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
+        return f"Triton {version} is older than 3.6; install torch 2.11 or newer with its Triton"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler to launch kernels; install gcc or clang, or set CC"
+    return None
+
+
+def prepare(problem: Problem, plan: Plan, device: torch.device) -> Launcher:
+    from mxfp4_linear.kernels.triton import launch
+
+    return launch.Linear(problem, cast(TritonPlan, plan), device)
+
+
+def binaries(problem: Problem, plan: Plan) -> list[Binary]:
+    """Compile the kernels that a call launches, in order. This needs no GPU."""
+    from mxfp4_linear.kernels.triton import launch
+
+    return launch.binaries(problem, cast(TritonPlan, plan))
+
+
+def prepare_quantize(
+    problem: Problem, device: torch.device
+) -> Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]:
+    """Return a launcher of the quantize kernel alone, whose outputs aiter's GEMMs can read.
+
+    It gives plain codes `[M, (K up to 256) / 2]`, and scales as `preshuffle_scales` lays them out.
+    Padding is zero, and a block with a NaN or an Inf has scale byte 255.
+    """
+    from mxfp4_linear.kernels.triton import launch
+
+    quantize = launch.Quantizer(problem, device, SCALE_ROW_MULTIPLE)
+    return lambda x: quantize(x)[:2]

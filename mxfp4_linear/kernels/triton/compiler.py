@@ -1,0 +1,104 @@
+"""Compile a kernel for any GPU without that GPU, and launch it without Triton's argument binding.
+
+`kernel[grid](...)` inspects every argument on every call, and compiles again when the token count
+is 1 or a multiple of 16. Here the signature is fixed once, and the token count is a plain integer.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, is_dataclass
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+from triton.language import constexpr
+
+from mxfp4_linear.kernels.problem import Architecture
+
+_POINTER_TYPES = {
+    torch.bfloat16: "*bf16",
+    torch.float16: "*fp16",
+    torch.float32: "*fp32",
+    torch.int32: "*i32",
+    torch.uint8: "*u8",
+}
+# A bias may be a slice of a larger tensor. The layer allocates or aligns everything else.
+_UNALIGNED_POINTERS = ("bias",)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One compilation. Its arguments are pointers, then maybe `tokens`, then `spec`."""
+
+    function: Any
+    architecture: Architecture
+    pointers: tuple[tuple[str, torch.dtype], ...]  # those left out are None in the kernel
+    spec: object
+    warps: int
+    stages: int = 1
+    matrix_size: int = 0  # of AMD's matrix instructions: 16, 32, or 0 for Triton's choice
+
+    @property
+    def threads(self) -> int:
+        return self.warps * _target(self.architecture).warp_size
+
+
+def pointers(**types: torch.dtype | None) -> tuple[tuple[str, torch.dtype], ...]:
+    return tuple((name, dtype) for name, dtype in types.items() if dtype is not None)
+
+
+def compile_kernel(kernel: Kernel) -> CompiledKernel:
+    """Compile, or read Triton's disk cache."""
+    names = kernel.function.arg_names
+    types = {name: _POINTER_TYPES[dtype] for name, dtype in kernel.pointers} | {"tokens": "i32"}
+    absent = {name: None for name in names if name not in types}
+    source = ASTSource(
+        kernel.function,
+        signature={name: types.get(name, "constexpr") for name in names},
+        constexprs=absent | {"spec": _as_constants(kernel.spec)},
+        attrs={
+            (names.index(name),): [["tt.divisibility", 16]]
+            for name, _ in kernel.pointers
+            if name not in _UNALIGNED_POINTERS
+        },
+    )
+    return triton.compile(source, target=_target(kernel.architecture), options=_options(kernel))
+
+
+@functools.cache
+def load_kernel(kernel: Kernel, device: torch.device) -> Callable[..., None]:
+    """Load onto the current device. Return `launch(workgroups, stream, *arguments but spec)`."""
+    compiled = compile_kernel(kernel)
+    run = compiled.run  # the property loads the binary
+
+    def launch(workgroups: int, stream: int, *arguments: torch.Tensor | int | None) -> None:
+        function, metadata = compiled.function, compiled.packed_metadata
+        # The three Nones are profiling hooks, and the last one stands for `spec`.
+        run(workgroups, 1, 1, stream, function, metadata, None, None, None, *arguments, None)
+
+    return launch
+
+
+def _as_constants(spec: Any) -> Any:
+    """Wrap each field, because Triton refuses bare integers in a shape."""
+    fields = {
+        name: constexpr(_as_constants(value) if is_dataclass(value) else value)
+        for name, value in vars(spec).items()
+    }
+    return type(spec)(**fields)
+
+
+def _target(architecture: Architecture) -> GPUTarget:
+    if architecture.is_nvidia:
+        return GPUTarget("cuda", architecture.capability, 32)
+    return GPUTarget("hip", architecture.name, 64 if architecture.name.startswith("gfx9") else 32)
+
+
+def _options(kernel: Kernel) -> Mapping[str, object]:
+    # Fusing a multiplication with an addition would change the bits that get quantized.
+    options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": False}
+    if kernel.architecture.is_amd:
+        options["matrix_instr_nonkdim"] = kernel.matrix_size
+    return options

@@ -1,0 +1,192 @@
+"""The rules that pick a tile and a split of K. They need neither Triton nor a GPU."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from mxfp4_linear.kernels.problem import Architecture, Plan, Problem, Unsupported
+from mxfp4_linear.kernels.split_k import SplitK, split_k
+from mxfp4_linear.weights.layout import ceil_div, round_up
+from mxfp4_linear.weights.packed import K_MULTIPLE
+
+MOST_SPLITS = 16
+# A split costs a round trip to memory, which fewer columns than this do not repay.
+_SHORTEST_SPLIT = 1024
+_ENOUGH_OF_THE_GPU = 0.75
+# Up to this many partial sums in a tile, its last arriver adds them sooner than a launch starts.
+_MOST_SUMS_FOR_ONE_WORKGROUP = 16 * 1024
+# Offsets inside a tile of up to 256 rows must fit 32 bits.
+_WIDEST = 1 << 22
+
+
+@dataclass(frozen=True)
+class TritonPlan(Plan):
+    backend: ClassVar[str] = "triton"
+
+    operands: str  # the GEMM multiplies the weights by "fp4" or by 16-bit "float" activations
+    staged: bool  # a kernel of its own rounds the activations first
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
+    splits: int
+    reduction: str  # "none", "last_arriver" or "kernel"
+
+
+class TileShape(NamedTuple):
+    m: int
+    n: int
+    k: int
+    warps: int = 4
+    stages: int = 2
+    may_split: bool = False
+
+
+# Each list is in order of preference, which is from the most reuse to the most workgroups.
+_GFX950_QUANTIZING = (
+    TileShape(16, 128, 256),
+    TileShape(16, 64, 512, may_split=True),
+    TileShape(16, 64, 256, may_split=True),
+    TileShape(8, 64, 512, may_split=True),
+    TileShape(16, 32, 512),
+)
+_GFX950_STAGED = (
+    TileShape(256, 256, 256, warps=8),
+    TileShape(128, 128, 256),
+    TileShape(64, 64, 256, may_split=True),
+    TileShape(32, 64, 256),
+)
+_GFX950_FLOAT = (
+    TileShape(128, 256, 128, warps=8),
+    TileShape(64, 128, 128, may_split=True),
+    TileShape(32, 64, 256, may_split=True),
+    TileShape(16, 64, 512, may_split=True),
+    TileShape(16, 64, 256, may_split=True),
+)
+# These fit the 64 KiB of LDS of other AMD GPUs, and the 99 KiB of NVIDIA's smaller ones.
+_PORTABLE = (
+    TileShape(128, 128, 128, warps=8),
+    TileShape(64, 64, 128, may_split=True),
+    TileShape(16, 64, 256, may_split=True),
+)
+_BLACKWELL_STAGED = (TileShape(128, 128, 256, warps=8, may_split=True),)
+
+
+def choose(problem: Problem) -> TritonPlan:
+    """Take the first tile that fills the GPU, splitting K only if none does so without."""
+    _check_supported(problem)
+    operands, staged = _method(problem)
+    shapes = _fitting_shapes(problem, operands, staged)
+    whole = [_plan(problem, operands, staged, shape, most_splits=1) for shape in shapes]
+    split = [
+        _plan(problem, operands, staged, shape, _useful_splits(problem, shape))
+        for shape in shapes
+        if shape.may_split
+    ]
+    enough = _ENOUGH_OF_THE_GPU * problem.architecture.compute_units
+    return max(whole + split, key=lambda plan: min(workgroups(problem, plan), enough))
+
+
+def alternatives(problem: Problem) -> list[TritonPlan]:
+    """List the rule's choice, then its neighbours."""
+    plans = [choose(problem)]
+    for operands, staged in _methods_worth_timing(problem):
+        for shape in _fitting_shapes(problem, operands, staged):
+            useful = _useful_splits(problem, shape) if shape.may_split else 1
+            for most_splits in (1, useful, 2 * useful if useful > 1 else 1):
+                plans.append(_plan(problem, operands, staged, shape, most_splits))
+    return list(dict.fromkeys(plans))
+
+
+def workgroups(problem: Problem, plan: TritonPlan) -> int:
+    return ceil_div(problem.tokens, plan.block_m) * ceil_div(problem.n, plan.block_n) * plan.splits
+
+
+def splits_of(problem: Problem, plan: TritonPlan) -> SplitK:
+    return split_k(padded_k(problem), plan.block_k, plan.splits)
+
+
+def padded_k(problem: Problem) -> int:
+    return round_up(problem.k, K_MULTIPLE)
+
+
+def has_fp4_hardware(architecture: Architecture) -> bool:
+    return architecture.name == "gfx950"
+
+
+def _check_supported(problem: Problem) -> None:
+    architecture = problem.architecture
+    if not (architecture.is_amd or architecture.capability >= 80):
+        raise Unsupported(
+            f"Triton needs an AMD GPU, or an NVIDIA one from Ampere on, not {architecture.name}"
+        )
+    if problem.dtype not in (torch.bfloat16, torch.float16):
+        raise Unsupported(f"Triton's kernels take bfloat16 or float16, not {problem.dtype}")
+    if max(problem.n, problem.k) > _WIDEST:
+        raise Unsupported(f"Triton's kernels take N and K up to {_WIDEST}")
+
+
+def _method(problem: Problem) -> tuple[str, bool]:
+    """Return the operands, and whether they are staged.
+
+    Every tile of outputs rounds the activations again, so a fused kernel saves a launch at the
+    price of work that grows with M * N * K.
+    """
+    if problem.scheme == "w4a16":
+        return "float", False
+    if has_fp4_hardware(problem.architecture):
+        is_light = problem.tokens <= 64 and problem.tokens * problem.n * problem.k <= 1 << 28
+        return "fp4", problem.tokens > 16 and not is_light
+    # Blackwell's FP4 instructions work on tiles of 128 tokens.
+    if problem.architecture.capability >= 100 and problem.tokens > 64:
+        return "fp4", True
+    return "float", problem.tokens > 16
+
+
+def _methods_worth_timing(problem: Problem) -> Iterator[tuple[str, bool]]:
+    operands, staged = _method(problem)
+    yield operands, staged
+    if problem.scheme == "w4a4" and 16 <= problem.tokens <= 64:
+        yield operands, not staged
+
+
+def _fitting_shapes(problem: Problem, operands: str, staged: bool) -> list[TileShape]:
+    """List the tiles that divide the padded K and are as tall as the tokens call for."""
+    family = _family(problem.architecture, operands, staged)
+    shapes = [shape for shape in family if padded_k(problem) % shape.k == 0]
+    tallest = max(2 * problem.tokens - 1, min(shape.m for shape in shapes))
+    if problem.tokens > 8:
+        return [shape for shape in shapes if 16 <= shape.m <= tallest]
+    # Tiles of 8 halve the work of quantizing, so they go first.
+    return sorted((shape for shape in shapes if shape.m <= max(tallest, 16)), key=lambda s: s.m)
+
+
+def _family(architecture: Architecture, operands: str, staged: bool) -> tuple[TileShape, ...]:
+    if not has_fp4_hardware(architecture):
+        return _BLACKWELL_STAGED if operands == "fp4" else _PORTABLE
+    if operands == "float":
+        return _GFX950_FLOAT
+    return _GFX950_STAGED if staged else _GFX950_QUANTIZING
+
+
+def _useful_splits(problem: Problem, shape: TileShape) -> int:
+    tiles = ceil_div(problem.tokens, shape.m) * ceil_div(problem.n, shape.n)
+    return min(problem.architecture.compute_units // tiles, padded_k(problem) // _SHORTEST_SPLIT)
+
+
+def _plan(
+    problem: Problem, operands: str, staged: bool, shape: TileShape, most_splits: int
+) -> TritonPlan:
+    splits = split_k(padded_k(problem), shape.k, min(most_splits, MOST_SPLITS)).count
+    if splits == 1:
+        reduction = "none"
+    elif splits * shape.m * shape.n <= _MOST_SUMS_FOR_ONE_WORKGROUP:
+        reduction = "last_arriver"
+    else:
+        reduction = "kernel"
+    return TritonPlan(
+        operands, staged, shape.m, shape.n, shape.k, shape.warps, shape.stages, splits, reduction
+    )

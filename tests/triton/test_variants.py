@@ -1,0 +1,39 @@
+"""Every kernel that dispatch can choose on gfx950, run as machine code in the emulator."""
+
+import pytest
+import torch
+
+from mxfp4_linear.kernels.problem import MI355X
+from tests import oracle
+from tests.emulator import emulate
+from tests.triton import harness
+
+VARIANTS = harness.dispatched_variants(MI355X)
+DTYPES = [torch.bfloat16, torch.float16]
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+def test_variant_matches_on_a_ragged_shape(variant):
+    index = VARIANTS.index(variant)
+    # A finite scale 255 shows that a NaN token does not depend on the matrix instruction.
+    with emulate(seed=index, scale_255=1.0):
+        harness.check_variant(MI355X, variant, "cpu", **harness.options_for(index))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("variant", harness.ONE_OF_EACH_METHOD, ids=str)
+def test_every_scale_byte_with_every_code(variant, dtype):
+    with emulate():
+        harness.check_every_scale_and_code(MI355X, variant, "cpu", dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_quantize_kernel_rounds_every_value_like_the_reference(dtype):
+    with emulate():
+        harness.check_quantize_kernel(MI355X, harness.every_value(dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_quantize_kernel_rotates_and_writes_its_padding(dtype):
+    with emulate():
+        harness.check_quantize_kernel(MI355X, oracle.random_input(33, 352, dtype), rotate=True)
