@@ -1,7 +1,7 @@
 """The converter: a float checkpoint in, an MXFP4 one out, a slice of a tensor at a time."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,8 +21,8 @@ from mxfp4_linear.weights.destination import (
 from mxfp4_linear.weights.dialects import OutputFormat
 from mxfp4_linear.weights.names import group_by_value, summarize
 from mxfp4_linear.weights.selection import choose_skipped
-from mxfp4_linear.weights.source import FloatLayer, Source, check_finite
-from mxfp4_linear.weights.tensor_files import StoredTensor, TensorSpec
+from mxfp4_linear.weights.source import FloatLayer, Source, checked_slices
+from mxfp4_linear.weights.tensor_files import TensorSpec
 
 UNKNOWN_EXPERTS = "experts stacked in a form that engines do not load as MXFP4"
 
@@ -162,7 +162,7 @@ class _Writing:
     def keep_float_tensors(self) -> None:
         for name, tensor in self.plan.copied.items():
             with naming(name):
-                for rows in _checked_slices(tensor):
+                for rows in checked_slices(tensor):
                     self.shards.append({name: rows})
             self._advance(tensor.spec.nbytes)
         for layer in self.plan.decoded:
@@ -206,12 +206,3 @@ class _Writing:
 
 def _stored_bytes(layer: FloatLayer) -> int:
     return TensorSpec(layer.stored.dtype, layer.shape).nbytes
-
-
-def _checked_slices(tensor: StoredTensor) -> Iterator[torch.Tensor]:
-    # Scalars are let through: some models keep infinite clipping bounds in them.
-    if not tensor.shape:
-        yield tensor.read()
-        return
-    for start, stop in tensor.row_ranges():
-        yield check_finite(tensor.rows(start, stop).read(), start)

@@ -25,8 +25,9 @@ _REASON_OF_PART = {
         r"\w*emb(?:ed\w*)?|wte|wpe|\w*relative_attention_bias": EMBEDDING,
         r"gate|\w*router\w*|shared_expert_gate|wg": "MoE router",
         r"mtp|eh_proj": "draft head for speculative decoding",
-        r"\w*norm\w*": "normalization",
-        r"dt_proj|altup": READ_DIRECTLY,
+        r"[qk]_(?:layer)?norm|norm\d*": "normalization",
+        r"shared_transf\w*": "tied between blocks",
+        r"dt_proj|altup|wo_a": READ_DIRECTLY,
     }.items()
 }
 

@@ -125,6 +125,15 @@ class Source:
                     yield FloatLayer(name, tensor_name, matrix.rows(outputs.start, outputs.stop))
 
 
+def checked_slices(tensor: StoredTensor) -> Iterator[torch.Tensor]:
+    # Scalars are let through: some models keep infinite clipping bounds in them.
+    if not tensor.shape:
+        yield tensor.read()
+        return
+    for start, stop in tensor.row_ranges():
+        yield check_finite(tensor.rows(start, stop).read(), start)
+
+
 def check_finite(values: torch.Tensor, first_row: int = 0) -> torch.Tensor:
     # A sum is the quickest pass that a NaN or an Inf cannot slip through. It can also overflow.
     if values.dtype in FLOAT_DTYPES and not values.sum().isfinite() and not values.isfinite().all():

@@ -95,6 +95,7 @@ class QuantizedCheckpoint:
             self.quantization: Quantization | None = read_quantization(config) if config else None
         self.members = _tensors_by_layer(checkpoint.tensors)
         self.names = [name for name, members in self.members.items() if _is_quantized(members)]
+        self.mxfp4_names = [name for name in self.names if _codes_name(self.members[name])]
 
     @classmethod
     def require(cls, checkpoint: Checkpoint) -> "QuantizedCheckpoint":
@@ -106,7 +107,7 @@ class QuantizedCheckpoint:
                 f"{checkpoint.folder / CONFIG_FILE}: there is no quantization_config, "
                 f"so this is not an MXFP4 checkpoint; {remedy}"
             )
-        if not any(_codes_name(self.members[name]) for name in self.names):
+        if not self.mxfp4_names:
             raise MXFP4Error(
                 f"{checkpoint.folder}: no layer is stored as MXFP4, though there is a "
                 "quantization_config; save it compressed, or convert its source"
@@ -122,7 +123,7 @@ class QuantizedCheckpoint:
     @property
     def notes(self) -> list[str]:
         """The ways in which the model runs otherwise here than its config asks."""
-        has_fp8 = not all(_codes_name(self.members[name]) for name in self.names)
+        has_fp8 = len(self.mxfp4_names) < len(self.names)
         return [*(self.quantization.notes if self.quantization else []), *[FP8_NOTE] * has_fp8]
 
     def layer(self, name: str) -> StoredLayer | FloatLayer:
@@ -198,7 +199,7 @@ def read_layer(path: Location, prefix: str = "") -> LayerTensors:
     prefix = prefix.removesuffix(".")
     layer = stored.layer(prefix) if prefix in stored.names else None
     if not isinstance(layer, StoredLayer):
-        found = [name for name in stored.names if _codes_name(stored.members[name])]
+        found = stored.mxfp4_names
         fault = "is not stored as MXFP4" if prefix in stored.members else "is not there"
         raise MXFP4Error(
             f"{path}: the layer {prefix!r} {fault}; "

@@ -34,6 +34,7 @@ class FromQuantized:
         """`scheme`, if given, takes the place of the checkpoint's."""
         self.skeleton, self.stored, self.scheme = skeleton, stored, scheme
         self.layers: dict[str, StoredLayer | FloatLayer] = {}
+        self.unplaced: list[str] = []
         for name in self.stored.names:
             self._vacate(self.stored.layer(name))
         self._vacate_float_layers()
@@ -55,8 +56,8 @@ class FromQuantized:
 
     def _vacate(self, layer: StoredLayer | FloatLayer) -> None:
         with naming(layer.name):
-            # Draft layers and unused towers have no place in the model. Transformers reports them.
             if (path := self.skeleton.path_of(layer.name)) is None:
+                self.unplaced.append(layer.name)
                 return
             is_packed = isinstance(layer, StoredLayer)
             nbytes = (

@@ -11,7 +11,7 @@ import transformers
 from safetensors import safe_open
 
 from mxfp4_linear.errors import MXFP4Error, naming
-from mxfp4_linear.format import FLOAT_DTYPES, Scheme, checked_scheme
+from mxfp4_linear.format import BLOCK_SIZE, FLOAT_DTYPES, Scheme, checked_scheme
 from mxfp4_linear.integrations.transformers.filling import FromQuantized
 from mxfp4_linear.integrations.transformers.quantizer import Filling, MXFP4Config, StoredConfig
 from mxfp4_linear.integrations.transformers.skeleton import Skeleton
@@ -19,6 +19,7 @@ from mxfp4_linear.weights.checkpoint import CONFIG_FILE, Checkpoint, Location, r
 from mxfp4_linear.weights.convert import working_device
 from mxfp4_linear.weights.destination import write_json
 from mxfp4_linear.weights.names import summarize
+from mxfp4_linear.weights.selection import default_skip_reason
 from mxfp4_linear.weights.source import check_finite
 from mxfp4_linear.weights.stored import QuantizedCheckpoint
 
@@ -43,7 +44,16 @@ def load_model(
     stored = QuantizedCheckpoint.require(opened)
     config = StoredConfig(opened.quantization_config)
     config.scheme = scheme or config.scheme
-    model = build_model(opened, device, dtype, lambda s: FromQuantized(s, stored, scheme))
+
+    def vacate(skeleton: Skeleton) -> Filling:
+        filling = FromQuantized(skeleton, stored, scheme)
+        # Blocks past the last are expected only where they are drafts, for speculative decoding.
+        unplaced = [name for name in filling.unplaced if not default_skip_reason(name, BLOCK_SIZE)]
+        if unplaced and not opened.text_config.get("num_nextn_predict_layers"):
+            raise MXFP4Error(f"the model in {CONFIG_FILE} has no place for {summarize(unplaced)}")
+        return filling
+
+    model = build_model(opened, device, dtype, vacate)
     model.config.quantization_config = model.hf_quantizer.quantization_config = config
     return model
 

@@ -37,8 +37,9 @@ def export(model: Any, dialect: str | None) -> tuple[dict[str, torch.Tensor], di
         state = {_numbered(key): tensor for key, tensor in state.items()}
 
     floats = [path for path, module in modules.items() if _is_float_layer(module)]
+    towers_are_float = all(default_skip_reason(path, 0) != TOWER for path in layers)
     skipped = {
-        name: TOWER if default_skip_reason(name, 0) == TOWER else IGNORED
+        name: TOWER if towers_are_float and default_skip_reason(name, 0) == TOWER else IGNORED
         for name in _with_checkpoint_names(model, floats)
     }
     unrotated = [path for path, layer in layers.items() if rotate and not layer.rotate]

@@ -18,7 +18,10 @@ NAME = "quark"
 CODES, SCALES = "weight", "weight_scale"
 
 # These only change the values that are stored, so there is nothing to do when the model runs.
-_OFFLINE_ALGORITHMS = ("awq", "gptq", "gptaq", "qronos", "smooth", "smoothquant", "autosmoothquant")
+_OFFLINE_ALGORITHMS = (
+    *("gptq", "gptaq", "qronos", "autoround"),
+    *("awq", "smooth", "smoothquant", "autosmoothquant"),
+)
 _ATTENTION_INPUTS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "kv_b_proj")
 
 

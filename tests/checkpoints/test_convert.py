@@ -1,0 +1,248 @@
+"""What the converter writes, and what it leaves alone."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from mxfp4_linear import MXFP4Error, dequantize, load_model, quantize
+from mxfp4_linear.weights import tensor_files
+from mxfp4_linear.weights.convert import convert
+from mxfp4_linear.weights.destination import ShardWriter
+from mxfp4_linear.weights.names import NamePatterns
+from mxfp4_linear.weights.selection import choose_skipped, default_skip_reason
+from mxfp4_linear.weights.tensor_files import TensorSpec
+from tests.checkpoints.helpers import (
+    CHECKPOINTS,
+    ROOT,
+    SOURCE,
+    UP,
+    digest,
+    edited_copy,
+    expected_digests,
+    mxfp4_layers,
+    read_config,
+    read_tensors,
+)
+
+
+def is_part_of(ours, theirs):
+    if isinstance(ours, list):
+        return sorted(ours) == sorted(theirs)
+    if not isinstance(ours, dict):
+        return ours == theirs
+    return all(key in theirs and is_part_of(value, theirs[key]) for key, value in ours.items())
+
+
+@pytest.mark.parametrize(
+    ("fixture", "dialect", "scheme"),
+    [
+        ("quark-mxfp4", "quark", "w4a4"),
+        ("quark-mxfp4-weight-only", "quark", "w4a16"),
+        ("quark-mxfp4-bias", "quark", "w4a4"),
+        ("ct-mxfp4", "compressed-tensors", "w4a4"),
+        ("ct-mxfp4a16", "compressed-tensors", "w4a16"),
+        ("ct-mxfp4-bias", "compressed-tensors", "w4a4"),
+    ],
+)
+def test_the_output_is_the_real_tools_output(fixture, dialect, scheme, tmp_path):
+    source = CHECKPOINTS / ("source-bf16-bias" if "bias" in fixture else "source-bf16")
+    theirs, out = read_config(CHECKPOINTS / fixture)["quantization_config"], tmp_path / "out"
+    ignore = theirs.get("exclude") or theirs["ignore"]
+    convert(source, out, dialect=dialect, scheme=scheme, ignore=ignore)
+
+    layers = mxfp4_layers(load_model(out))
+    assert {n: digest(layer.dequantize()) for n, layer in layers.items()} == expected_digests(
+        fixture
+    )
+    ours, tools = read_tensors(out), read_tensors(CHECKPOINTS / fixture)
+    assert {name: (t.dtype, t.shape) for name, t in ours.items()} == {
+        name: (t.dtype, t.shape) for name, t in tools.items()
+    }
+    assert all(torch.equal(ours[name], t) for name, t in tools.items() if t.is_floating_point())
+    config = read_config(out)
+    assert is_part_of(config.pop("quantization_config"), theirs)
+    assert config == read_config(source)
+
+
+def test_shards_and_slices_change_no_byte(tmp_path, monkeypatch):
+    convert(SOURCE, tmp_path / "whole")
+    monkeypatch.setattr(tensor_files, "_SLICE_BYTES", 900)
+    convert(SOURCE, tmp_path / "cut", shard_bytes=20_000)
+    whole, cut = read_tensors(tmp_path / "whole"), read_tensors(tmp_path / "cut")
+    torch.testing.assert_close(cut, whole, rtol=0, atol=0)
+    index = json.loads((tmp_path / "cut" / "model.safetensors.index.json").read_text())
+    assert len(set(index["weight_map"].values())) > 3
+    assert index["metadata"]["total_size"] == sum(tensor.nbytes for tensor in whole.values())
+    for name, shard in index["weight_map"].items():
+        assert name in load_file(tmp_path / "cut" / shard)
+        assert shard == index["weight_map"][name.removesuffix("_scale")]
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from([torch.uint8, torch.bfloat16, torch.float32, torch.int64, torch.bool]),
+            st.lists(st.integers(0, 5), max_size=3),
+        ),
+        min_size=1,
+        max_size=6,
+    )
+)
+def test_the_safetensors_library_reads_whatever_is_written(tmp_path_factory, kinds):
+    folder = tmp_path_factory.mktemp("shards")
+    tensors = {f"é.{i}.w": (9 * torch.rand(shape)).to(t) for i, (t, shape) in enumerate(kinds)}
+    specs = {name: TensorSpec(t.dtype, tuple(t.shape)) for name, t in tensors.items()}
+    ShardWriter(folder, specs, shard_bytes=100).append(tensors)
+    torch.testing.assert_close(read_tensors(folder), tensors, rtol=0, atol=0)
+    for path in folder.glob("*.safetensors"):
+        for name, stored in tensor_files.read_header(path)[0].items():
+            assert torch.equal(stored.read(), tensors[name])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_other_float_sources(dtype, tmp_path):
+    def cast(tensors):
+        tensors.update({name: (t.float() * 1.001).to(dtype) for name, t in tensors.items()})
+
+    source = edited_copy("source-bf16", tmp_path / "in", tensors=cast)
+    convert(source, tmp_path / "out")
+    before, after = read_tensors(source), read_tensors(tmp_path / "out")
+    assert torch.equal(after[f"{UP}.weight"], quantize(before[f"{UP}.weight"])[0])
+    assert torch.equal(after["lm_head.weight"], before["lm_head.weight"])
+
+
+@pytest.mark.parametrize("block", [(128, 128), (48, 40)])
+def test_a_block_scaled_fp8_source(block, tmp_path, monkeypatch):
+    values = {}
+
+    def to_fp8(tensors):
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            (n, k), (rows, columns) = tensors[name].shape, block
+            scales = torch.rand(-(-n // rows), -(-k // columns)) / 100 + 0.001
+            spread = torch.kron(scales, torch.ones(block))[:n, :k]
+            tensors[name] = (tensors[name] / spread).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = scales
+            values[name] = tensors[name].float() * spread
+
+    def config(content):
+        content["quantization_config"] = {"quant_method": "fp8", "weight_block_size": block}
+
+    source = edited_copy("source-bf16", tmp_path / "in", config, to_fp8)
+    monkeypatch.setattr(tensor_files, "_SLICE_BYTES", 3000)
+    convert(source, tmp_path / "out", ignore=["o_proj"])
+    stored = read_tensors(tmp_path / "out")
+    assert not any("scale_inv" in name for name in stored)
+    for name, exact in values.items():
+        expected = exact.bfloat16() if "o_proj" in name else quantize(exact)[0]
+        assert torch.equal(stored[name], expected), name
+    assert len(mxfp4_layers(load_model(tmp_path / "out"))) == 12
+
+
+def test_the_command_carries_side_files_over_and_reports(cli, source_with_tokenizer, tmp_path):
+    out = tmp_path / "new parent" / "café"
+    outcome = cli("convert", source_with_tokenizer, out, "--ignore", "o_proj")
+    assert outcome.status == 0
+    for name in ("tokenizer.json", "chat_template.jinja", "generation_config.json"):
+        assert (out / name).read_bytes() == (source_with_tokenizer / name).read_bytes()
+    assert "ignored on request: model.layers.*.self_attn.o_proj (2)" in outcome.out
+    assert "output head: lm_head" in outcome.out
+
+    before, after = read_tensors(SOURCE), read_tensors(out)
+    sizes = [sum(t.nbytes for t in tensors.values()) / 1000 for tensors in (before, after)]
+    assert f"{sizes[0]:.1f} kB -> {sizes[1]:.1f} kB" in outcome.out
+    errors = {
+        name: (dequantize(after[name], after[f"{name}_scale"]) - w).norm() / w.float().norm()
+        for name, w in before.items()
+        if f"{name}_scale" in after
+    }
+    worst = max(errors, key=errors.get)
+    first_listed = outcome.out.partition("Largest error")[2].splitlines()[1].split()
+    assert first_listed == [f"{errors[worst]:.1%}", worst.removesuffix(".weight")]
+
+
+def test_converting_imports_no_model_code(tmp_path):
+    code = (
+        "import sys; sys.modules['transformers'] = None; from mxfp4_linear.cli import main; main()"
+    )
+    command = [sys.executable, "-c", code, "convert", SOURCE, tmp_path / "out"]
+    assert subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stderr == ""
+    assert len(read_tensors(tmp_path / "out")) == 35
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("model.layers.3.mlp.gate_proj", None),
+        ("model.layers.3.mlp.experts.7.down_proj", None),
+        ("model.layers.3.mlp.shared_experts.gate_proj", None),
+        ("language_model.model.layers.0.self_attn.q_proj", None),
+        ("h.0.attn.c_attn", None),
+        ("model.layers.3.mlp.gate", "router"),
+        ("model.layers.3.mlp.shared_expert_gate", "router"),
+        ("model.layers.3.block_sparse_moe.router.layer", "router"),
+        ("model.layers.61.embed_tokens", "embedding"),
+        ("model.layers.61.shared_head.head", "head"),
+        ("transformer.wte", "embedding"),
+        ("vision_tower.encoder.layers.0.mlp.fc1", "tower"),
+        ("visual.blocks.0.attn.qkv", "tower"),
+        ("model.mm_projector.0", "tower"),
+        ("score", "outside"),
+    ],
+)
+def test_defaults(name, reason):
+    found = default_skip_reason(name, 64)
+    assert found is None if reason is None else reason in found
+
+
+@pytest.mark.parametrize(
+    ("pattern", "whole", "loose"),
+    [
+        ("model.layers.1.self_attn.q_proj", True, True),
+        ("*self_attn*", True, True),
+        (r"re:model\.layers\.1\.", True, True),
+        ("re:layers", False, False),
+        ("q_proj", False, True),
+        ("qkv_proj", False, True),
+        ("model.layers.1", False, True),
+        ("layers.1.*", False, True),
+        ("*q_proj.*", False, True),
+        ("model.layers.10", False, False),
+        ("proj", False, False),
+    ],
+)
+def test_patterns(pattern, whole, loose):
+    name = "model.layers.1.self_attn.q_proj"
+    assert NamePatterns([pattern]).matches(name) == whole
+    assert NamePatterns([pattern], loose=True).matches(name) == loose
+
+
+@pytest.mark.parametrize("ignore", [["qkv_proj"], ["q_proj", "k_proj", "v_proj"], ["[qkv]_proj"]])
+def test_a_fused_group_is_ignored_by_its_own_name_or_by_its_parts(ignore, tmp_path):
+    convert(SOURCE, tmp_path / "out", ignore=ignore)
+    excluded = read_config(tmp_path / "out")["quantization_config"]["exclude"]
+    parts = {f"model.layers.{i}.self_attn.{p}_proj" for i in (0, 1) for p in "qkv"}
+    assert set(excluded) == {"lm_head", *parts}
+
+
+def test_experts_are_quantized_all_or_none():
+    widths = {f"l.0.experts.{i}.{p}": k for i in (0, 1) for p, k in (("w1", 64), ("w2", 48))}
+    skipped = choose_skipped(widths, [])
+    assert skipped.keys() == widths.keys()
+    assert all("K = 48" in reason for reason in skipped.values())
+    with pytest.raises(MXFP4Error, match="engines fuse"):
+        choose_skipped(dict.fromkeys(widths, 64), ["experts.1"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rotate", [False, True])
+def test_the_gpu_writes_the_same_bytes_as_the_cpu(rotate, tmp_path):
+    for device in ("cpu", "cuda"):
+        convert(SOURCE, tmp_path / device, device=device, rotate=rotate)
+    cpu, gpu = (tmp_path / device / "model.safetensors" for device in ("cpu", "cuda"))
+    assert cpu.read_bytes() == gpu.read_bytes()

@@ -1,0 +1,176 @@
+"""Many architectures through each way in (convert, MXFP4Config, quantize_model) and out again."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
+
+from mxfp4_linear import MXFP4Config, MXFP4Error, load_model, quantize_model
+from mxfp4_linear.weights.convert import convert
+from mxfp4_linear.weights.inspection import inspect
+from tests.checkpoints.helpers import (
+    CHECKPOINTS,
+    SOURCE,
+    TOKENS,
+    logits,
+    mxfp4_layers,
+    read_config,
+    read_tensors,
+)
+from tests.checkpoints.models import MODELS, round_in_place, tiny_model
+
+
+def assert_same_logits(model, expected):
+    torch.testing.assert_close(logits(model), logits(expected), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_architecture(kind, tmp_path):
+    source, converted, saved = tmp_path / "source", tmp_path / "converted", tmp_path / "saved"
+    original = tiny_model(kind)
+    original.save_pretrained(source)
+    unquantized = logits(original)
+    convert(source, converted, scheme="w4a16")
+    model = load_model(converted)
+    layers = mxfp4_layers(model)
+    assert len(layers) == MODELS[kind][2]
+    assert_same_logits(model, round_in_place(original, layers))
+    assert (logits(model) - unquantized).abs().max() > 5e-3
+    assert model.generate(TOKENS[:1], max_new_tokens=2, min_new_tokens=2).shape == (1, 14)
+
+    while_loading = type(original).from_pretrained(source, quantization_config=MXFP4Config("w4a16"))
+    assert torch.equal(logits(while_loading), logits(model))
+    for live in (while_loading, model):
+        live.save_pretrained(saved)
+        torch.testing.assert_close(read_tensors(saved), read_tensors(converted), rtol=0, atol=0)
+        assert inspect(saved).faults == inspect(converted).faults == []
+        assert torch.equal(logits(type(original).from_pretrained(saved)), logits(model))
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "gpt2", "falcon", "mixtral", "llama4", "gemma3"])
+@pytest.mark.filterwarnings("ignore:Quantized")
+def test_a_live_model_is_swapped_and_saved(kind, tmp_path):
+    model = tiny_model(kind)
+    report = quantize_model(model, "w4a16")
+    assert set(report.quantized) == set(mxfp4_layers(model))
+    assert len(report.quantized) >= MODELS[kind][2]
+    assert_same_logits(model, round_in_place(tiny_model(kind), report.quantized))
+    model.save_pretrained(tmp_path)
+    for twin in (load_model(tmp_path), copy.deepcopy(model)):
+        assert torch.equal(logits(twin), logits(model))
+
+
+def test_w4a4_rounds_the_input_of_every_quantized_layer():
+    model = load_model(CHECKPOINTS / "quark-mxfp4", dtype=torch.float32)
+    oracle = AutoModelForCausalLM.from_pretrained(SOURCE, dtype=torch.float32)
+    assert_same_logits(model, round_in_place(oracle, mxfp4_layers(model), "w4a4"))
+    assert torch.equal(logits(pickle.loads(pickle.dumps(model))), logits(model))
+
+
+def test_gpt2_saved_without_its_prefix_as_on_the_hub(tmp_path):
+    original = tiny_model("gpt2")
+    original.save_pretrained(tmp_path / "in")
+    tensors = {k.removeprefix("transformer."): v for k, v in read_tensors(tmp_path / "in").items()}
+    tensors["h.0.attn.bias"] = torch.ones(1, 1, 8, 8).tril()
+    save_file({k: v.clone() for k, v in tensors.items()}, tmp_path / "in" / "model.safetensors")
+    convert(tmp_path / "in", tmp_path / "out", scheme="w4a16", dialect="compressed-tensors")
+    model = load_model(tmp_path / "out")
+    assert len(mxfp4_layers(model)) == 8
+    assert_same_logits(model, round_in_place(original, mxfp4_layers(model)))
+
+
+def test_stacked_experts_are_written_one_by_one(tmp_path):
+    original = tiny_model("qwen2_moe")
+    for name, as_on_the_hub in (("stacked", False), ("apart", True)):
+        original.save_pretrained(tmp_path / name, save_original_format=as_on_the_hub)
+        convert(tmp_path / name, tmp_path / f"{name}-out")
+    assert "model.layers.0.mlp.experts.gate_up_proj" in read_tensors(tmp_path / "stacked")
+    stacked, apart = (read_tensors(tmp_path / f"{name}-out") for name in ("stacked", "apart"))
+    torch.testing.assert_close(stacked, apart, rtol=0, atol=0)
+
+
+def test_routers_towers_and_ignored_experts_are_excluded_by_their_names_on_disk(tmp_path):
+    tiny_model("mixtral").save_pretrained(tmp_path / "in")
+    config = MXFP4Config(ignore=["layers.1.*experts"])
+    AutoModelForCausalLM.from_pretrained(
+        tmp_path / "in", quantization_config=config
+    ).save_pretrained(tmp_path / "saved")
+    convert(tmp_path / "in", tmp_path / "converted", ignore=config.ignore)
+    for name in ("saved", "converted"):
+        excluded = read_config(tmp_path / name)["quantization_config"]["exclude"]
+        assert "model.layers.0.block_sparse_moe.gate" in excluded
+        assert "model.layers.1.block_sparse_moe.experts.3.w2" in excluded
+        assert len(mxfp4_layers(load_model(tmp_path / name))) == 20
+
+
+def test_a_missing_expert_is_refused(tmp_path):
+    tiny_model("mixtral").save_pretrained(tmp_path / "in")
+    convert(tmp_path / "in", tmp_path / "out")
+    kept = {k: v.clone() for k, v in read_tensors(tmp_path / "out").items() if "3.w2" not in k}
+    save_file(kept, tmp_path / "out" / "model.safetensors")
+    with pytest.raises(MXFP4Error, match=r"no weights for .*experts\.3\.down_proj"):
+        load_model(tmp_path / "out")
+
+
+def test_quantizing_while_loading_from_a_state_dict():
+    original = tiny_model("mixtral")
+    model = type(original).from_pretrained(
+        None,
+        config=original.config,
+        state_dict=original.state_dict(),
+        quantization_config=MXFP4Config("w4a16"),
+    )
+    assert len(mxfp4_layers(model)) == 32
+    assert_same_logits(model, round_in_place(original, mxfp4_layers(model)))
+
+
+def test_bad_configs():
+    with pytest.raises(MXFP4Error, match="unknown scheme"):
+        MXFP4Config("w8a8")
+    with pytest.raises(MXFP4Error, match="matches no layer"):
+        AutoModelForCausalLM.from_pretrained(SOURCE, quantization_config=MXFP4Config(ignore=["x"]))
+    with pytest.raises(MXFP4Error, match="cannot be offloaded"):
+        AutoModelForCausalLM.from_pretrained(
+            SOURCE,
+            quantization_config=MXFP4Config(),
+            device_map={"model": "cpu", "lm_head": "disk"},
+        )
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "w4a4"])
+def test_a_lora_adapter_trains_saves_and_runs(scheme, tmp_path):
+    def base():
+        return load_model(CHECKPOINTS / "quark-mxfp4", dtype=torch.float32, scheme=scheme)
+
+    torch.manual_seed(0)
+    model = get_peft_model(base(), LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=0.01)
+    losses = []
+    for _ in range(10):
+        loss = model(input_ids=TOKENS, labels=TOKENS).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    assert losses[-1] < losses[0] - 0.3
+    # The first layer's gradient has come through every quantized layer after it.
+    assert model.get_submodule("model.model.layers.0.self_attn.v_proj").lora_B.default.weight.any()
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(PeftModel.from_pretrained(base(), tmp_path)), logits(model.eval()))
+
+
+@pytest.mark.gpu
+def test_experts_are_quantized_while_loading_onto_the_gpu(tmp_path):
+    tiny_model("mixtral").save_pretrained(tmp_path)
+    cpu, gpu = (
+        AutoModelForCausalLM.from_pretrained(
+            tmp_path, quantization_config=MXFP4Config(), dtype=torch.bfloat16, device_map=device
+        )
+        for device in ("cpu", "cuda")
+    )
+    torch.testing.assert_close(gpu.state_dict(), cpu.state_dict(), check_device=False)
+    assert logits(gpu).isfinite().all()
