@@ -1,0 +1,55 @@
+"""The `hip` backend: w4a4 at small token counts on gfx950, in one launch. See docs/hip.md."""
+
+import torch
+
+from mxfp4_linear.kernels.binary import Binary
+from mxfp4_linear.kernels.hip.launch import make_launcher
+from mxfp4_linear.kernels.hip.offline import compile_program
+from mxfp4_linear.kernels.hip.plans import LANES, HipPlan
+from mxfp4_linear.kernels.hip.programs import program_for
+from mxfp4_linear.kernels.hip.rules import ranked_plans
+from mxfp4_linear.kernels.problem import Architecture, Launcher, Plan, Problem, Unsupported
+from mxfp4_linear.kernels.runtime import hip
+
+_CANDIDATES = 8
+# A workgroup reaches its 128 rows of the weight, and the bias, through offsets of 31 bits.
+_LARGEST_K, _LARGEST_N = 2**24, 2**28
+
+
+def plan(problem: Problem) -> Plan:
+    return candidates(problem)[0]
+
+
+def candidates(problem: Problem) -> list[Plan]:
+    if problem.architecture.name != "gfx950":
+        raise Unsupported(f"its kernels are for gfx950, not {problem.architecture.name}")
+    if problem.scheme != "w4a4":
+        raise Unsupported(f"its kernels compute w4a4, not {problem.scheme}")
+    if problem.dtype not in (torch.bfloat16, torch.float16):
+        raise Unsupported(f"its kernels take bfloat16 or float16, not {problem.dtype}")
+    if problem.k > _LARGEST_K or problem.n > _LARGEST_N:
+        raise Unsupported(f"its kernels take K up to {_LARGEST_K} and N up to {_LARGEST_N}")
+    return list(ranked_plans(problem)[:_CANDIDATES])
+
+
+def missing(architecture: Architecture) -> str | None:
+    if architecture.name != "gfx950":
+        return f"it needs a gfx950 card (MI350X or MI355X), and this is {architecture.name}"
+    try:
+        hip.runtime(), hip.hiprtc()
+    except OSError as error:
+        return f"ROCm's libraries did not load ({error})"
+    return None
+
+
+def prepare(problem: Problem, plan: Plan, device: torch.device) -> Launcher:
+    assert isinstance(plan, HipPlan)
+    return make_launcher(problem, plan, device)
+
+
+def binaries(problem: Problem, plan: Plan) -> list[Binary]:
+    """Compile the one kernel that a call launches. This needs no GPU."""
+    assert isinstance(plan, HipPlan)
+    program = program_for(problem, plan)
+    workgroups = plan.token_groups(problem.tokens) * plan.grid_width(problem)
+    return [Binary(program.name, compile_program(program), LANES * plan.waves, workgroups)]

@@ -1,0 +1,134 @@
+// Add up the waves' sums through LDS and the splits' through memory, always in the same order.
+#pragma once
+
+#include "multiply.h"
+
+namespace mxfp4 {
+
+// A quad is four consecutive outputs of one token. After the exchange, wave w owns quads w,
+// w + WAVES and so on of every lane.
+using Quad = Vector<float, 4>;
+constexpr int TILE_QUADS = sizeof(Sums) / sizeof(Quad);
+constexpr int QUADS = ROW_TILES * TILE_QUADS;
+constexpr int OWNED_QUADS = (QUADS + WAVES - 1) / WAVES;
+
+class Output {
+ public:
+  MXFP4_INLINE Output(u32 tokens, const Place& place)
+      : place_(place),
+        token_(place.token_group * TOKENS + place.lane % TILE),
+        has_outputs_(place.lane % TILE < TOKENS && token_ < tokens &&
+                     (QUADS >= WAVES || place.wave < QUADS)) {}
+
+  // Early, so that the end of the kernel does not wait for memory.
+  MXFP4_INLINE void load_bias(const Bias* bias) {
+    if constexpr (HAS_BIAS) {
+      const Window window(reinterpret_cast<const char*>(bias), N * sizeof(Bias));
+#pragma unroll
+      for (int index = 0; index < 4 * OWNED_QUADS; ++index) {
+        bias_[index] = window.load<Bias>((first_row(index / 4) + index % 4) * sizeof(Bias));
+      }
+    }
+  }
+
+  MXFP4_INLINE void add_waves(const WaveSums& sums) {
+    __attribute__((shared)) Quad exchange[WAVES][QUADS][LANES];
+#pragma unroll
+    for (int quad = 0; quad < QUADS; ++quad) {
+      const Sums& tile = sums.tiles[quad / TILE_QUADS];
+      const int first = quad % TILE_QUADS * 4;
+      exchange[place_.wave][quad][place_.lane] = Quad{tile[first], tile[first + 1], tile[first + 2], tile[first + 3]};
+    }
+    workgroup_barrier();
+    if (!has_outputs_) return;
+#pragma unroll
+    for (int owned = 0; owned < OWNED_QUADS; ++owned) {
+      totals_[owned] = exchange[0][quad_index(owned)][place_.lane];
+#pragma unroll
+      for (int wave = 1; wave < WAVES; ++wave) {
+        totals_[owned] += exchange[wave][quad_index(owned)][place_.lane];
+      }
+    }
+  }
+
+  // Every split leaves its sums in memory. The last to arrive adds them all, and returns true.
+  MXFP4_INLINE bool add_splits(Quad* partials, u32* arrivals) {
+    const u32 tile = place_.token_group * ROW_GROUPS + place_.row_group;
+    Quad* const tile_partials = partials + u64(tile) * SPLITS * QUADS * LANES;
+    const auto partial = [&](u32 split, int owned) -> Quad& {
+      return tile_partials[(split * QUADS + quad_index(owned)) * LANES + place_.lane];
+    };
+    if (has_outputs_) {
+#pragma unroll
+      for (int owned = 0; owned < OWNED_QUADS; ++owned) partial(place_.split, owned) = totals_[owned];
+    }
+    if (!is_last_to_arrive(arrivals + tile)) return false;
+    if (has_outputs_) {
+#pragma unroll
+      for (int owned = 0; owned < OWNED_QUADS; ++owned) {
+        totals_[owned] = partial(0, owned);
+#pragma unroll
+        for (int split = 1; split < SPLITS; ++split) totals_[owned] += partial(split, owned);
+      }
+    }
+    return true;
+  }
+
+  MXFP4_INLINE void store(Input* y) const {
+    if (!has_outputs_) return;
+    Input* const outputs = y + u64(token_) * N;
+#pragma unroll
+    for (int owned = 0; owned < OWNED_QUADS; ++owned) {
+      Quad total = totals_[owned];
+#pragma unroll
+      for (int index = 0; index < 4 && HAS_BIAS; ++index) total[index] += float(bias_[4 * owned + index]);
+      const auto rounded = __builtin_convertvector(total, Vector<Input, 4>);
+      const u32 row = first_row(owned);
+      if constexpr (N % 4 == 0) {
+        if (N % ROWS == 0 || row < N) *reinterpret_cast<Vector<Input, 4>*>(outputs + row) = rounded;
+      } else {
+#pragma unroll
+        for (int index = 0; index < 4; ++index) {
+          if (row + index < N) outputs[row + index] = rounded[index];
+        }
+      }
+    }
+  }
+
+ private:
+  MXFP4_INLINE u32 quad_index(int owned) const { return owned * WAVES + place_.wave; }
+
+  // The matrix instruction deals rows to the parts of the wave four at a time.
+  MXFP4_INLINE u32 first_row(int owned) const {
+    return place_.row_group * ROWS + (quad_index(owned) * STEP_BLOCKS + place_.lane / TILE) * 4;
+  }
+
+  // Each XCD has its own L2, so the partial sums need fences at the scope of the whole device. The
+  // explicit waits do not count on the compiler to put one on either side of the write-back.
+  MXFP4_INLINE bool is_last_to_arrive(u32* counter) const {
+    __attribute__((shared)) bool is_last;
+    wait_for_memory();
+    workgroup_barrier();
+    if (place_.wave == 0 && place_.lane == 0) {
+      __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
+      wait_for_memory();
+      // The increment wraps at SPLITS, which leaves the counter zero for the next launch.
+      const u32 before = __builtin_amdgcn_atomic_inc32(counter, SPLITS - 1, __ATOMIC_RELAXED, "agent");
+      is_last = before == SPLITS - 1;
+      if (before == SPLITS - 1) __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent");
+      wait_for_memory();
+    }
+    workgroup_barrier();
+    return is_last;
+  }
+
+  static MXFP4_INLINE void wait_for_memory() { asm volatile("s_waitcnt vmcnt(0)" ::: "memory"); }
+
+  const Place& place_;
+  const u32 token_;
+  const bool has_outputs_;
+  Bias bias_[4 * OWNED_QUADS];
+  Quad totals_[OWNED_QUADS];
+};
+
+}  // namespace mxfp4
