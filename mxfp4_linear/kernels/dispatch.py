@@ -6,12 +6,22 @@ from typing import cast
 
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.kernels.problem import Backend, Plan, Problem, Unsupported
+from mxfp4_linear.kernels.tuning import Choice
 
 BACKENDS = tuple(
     name
     for name in ("reference", "triton", "hip", "aiter", "cuda")
     if importlib.util.find_spec(f"mxfp4_linear.kernels.{name}")
 )
+
+# The hip kernel quantizes x again for each group of rows. That costs less than a second launch
+# while the weights take longer to arrive, or while the whole product is small. docs/hip.md has the
+# counts.
+_HIP_ALWAYS_TOKENS = 32
+_HIP_MOST_TOKENS = 256
+_HIP_MOST_PRODUCTS = 5 << 28
+# Up to here vLLM too prefers Triton's kernels to aiter's assembly.
+_AITER_ABOVE_TOKENS = 64
 
 
 def backend_module(name: str) -> Backend:
@@ -22,12 +32,39 @@ def backend_module(name: str) -> Backend:
 
 def ranked_backends(problem: Problem) -> list[str]:
     """List the backends worth trying for a problem, the fastest first."""
-    ranking = []
     if problem.architecture.is_nvidia:
-        ranking += ["cuda", "triton"]
-    elif problem.architecture.is_amd:
-        ranking += ["triton"]
-    return [name for name in ranking if name in BACKENDS] + ["reference"]
+        return [name for name in ("cuda", "triton", "reference") if name in BACKENDS]
+    if not problem.architecture.is_amd:
+        return ["reference"]
+    specialist = "hip" if _suits_one_launch(problem) else "aiter"
+    is_wanted = specialist == "hip" or problem.tokens > _AITER_ABOVE_TOKENS
+    if is_wanted and refusal(specialist, problem) is None:
+        return [specialist, "triton", "reference"]
+    return ["triton", "reference"]
+
+
+def _suits_one_launch(problem: Problem) -> bool:
+    return problem.tokens <= _HIP_ALWAYS_TOKENS or (
+        problem.tokens <= _HIP_MOST_TOKENS
+        and problem.tokens * problem.n * problem.k <= _HIP_MOST_PRODUCTS
+    )
+
+
+def refusal(backend: str, problem: Problem) -> str | None:
+    """Say why a backend cannot compute a problem, if it cannot."""
+    try:
+        backend_module(backend).plan(problem)
+    except Unsupported as reason:
+        return str(reason)
+    return None
+
+
+def find_candidate(problem: Problem, choice: Choice) -> Plan | None:
+    """Return the plan that a tuning file names, if its backend offers it for this problem."""
+    if choice.backend not in BACKENDS or refusal(choice.backend, problem):
+        return None
+    offered = backend_module(choice.backend).candidates(problem)
+    return next((plan for plan in offered if Choice.of(plan) == choice), None)
 
 
 def choose_plan(problem: Problem, usable: Collection[str] = BACKENDS) -> Plan:

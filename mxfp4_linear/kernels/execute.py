@@ -1,15 +1,26 @@
 """Run a call: find its plan, prepare the kernel once, and launch it."""
 
+import functools
 import os
 import warnings
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 
 import torch
 
-from mxfp4_linear.errors import FallbackWarning, naming
+from mxfp4_linear.errors import FallbackWarning, MXFP4Error, naming
 from mxfp4_linear.format import Scheme
-from mxfp4_linear.kernels.dispatch import backend_module, choose_plan, ranked_backends
+from mxfp4_linear.kernels import guard, tuning
+from mxfp4_linear.kernels.dispatch import (
+    backend_module,
+    choose_plan,
+    find_candidate,
+    ranked_backends,
+    refusal,
+)
 from mxfp4_linear.kernels.problem import (
+    Architecture,
     Launcher,
     Plan,
     Problem,
@@ -60,9 +71,8 @@ def launcher_for(
     launcher = _launchers.get(key)
     if launcher is None:
         problem = problem_for(tokens, dtype, weight, bias, scheme, rotate)
-        plan = plan_for(problem)
         with _current(device):
-            launcher = _launchers[key] = backend_module(plan.backend).prepare(problem, plan, device)
+            launcher = _launchers[key] = _prepare(problem, device)
     return launcher
 
 
@@ -88,37 +98,92 @@ def problem_for(
 
 
 def plan_for(problem: Problem) -> Plan:
-    """Dispatch among the backends that this machine can run, and announce any step down."""
+    """Return the forced backend's plan, or else the tuned one, or else that of the rules."""
+    tuned = _tuned_plan(problem)
     if forced := os.environ.get(BACKEND_VARIABLE):
         with naming(f"{BACKEND_VARIABLE}={forced}"):
-            backend = backend_module(forced)
-            if lacking := backend.missing(problem.architecture):
+            if lacking := obstacle(forced, problem.architecture):
                 raise Unsupported(f"{lacking}; unset the variable to let dispatch choose")
-            return backend.plan(problem)
-    ranking = ranked_backends(problem)
-    lacks = {name: backend_module(name).missing(problem.architecture) for name in ranking}
+            return (
+                tuned if tuned and tuned.backend == forced else backend_module(forced).plan(problem)
+            )
+    if tuned is not None and not guard.failure_of(tuned.backend):
+        if not (lacking := obstacle(tuned.backend, problem.architecture)):
+            return tuned
+        _warn(f"mxfp4_linear cannot use its tuned {tuned.backend} plans: {lacking}")
+    return plan_by_rules(problem)
+
+
+def plan_by_rules(problem: Problem, without: Collection[str] = ()) -> Plan:
+    """Dispatch among the backends that this machine can run, and announce any step down."""
+    # The guard announces its own failures, and aiter is optional.
+    ranking = [
+        name
+        for name in ranked_backends(problem)
+        if name not in without and not guard.failure_of(name)
+        if name != "aiter" or not obstacle(name, problem.architecture)
+    ]
+    lacks = {name: obstacle(name, problem.architecture) for name in ranking}
     plan = choose_plan(problem, usable=[name for name in ranking if not lacks[name]])
     if plan.backend != ranking[0]:
-        reason = lacks[ranking[0]] or _refusal(ranking[0], problem)
-        warnings.warn(
-            f"mxfp4_linear uses its slower {plan.backend} backend, not {ranking[0]}: {reason}",
-            FallbackWarning,
-            stacklevel=1,
+        _warn_step_down(plan, ranking[0], lacks[ranking[0]] or refusal(ranking[0], problem))
+    return plan
+
+
+def obstacle(backend: str, architecture: Architecture) -> str | None:
+    """Say what keeps a backend from running in this process, if anything does."""
+    return backend_module(backend).missing(architecture) or guard.failure_of(backend)
+
+
+def forget_launchers() -> None:
+    """Make the next call of each shape dispatch again, and read the tuning file again."""
+    _launchers.clear()
+    _tuning_table.cache_clear()
+
+
+def _prepare(problem: Problem, device: torch.device) -> Launcher:
+    plan, rejected = plan_for(problem), []
+    while True:
+        try:
+            return guard.prepare(problem, plan, device)
+        except guard.Rejected as reason:
+            if forced := os.environ.get(BACKEND_VARIABLE):
+                raise Unsupported(f"{BACKEND_VARIABLE}={forced}: {reason}") from reason
+            rejected.append(plan.backend)
+            plan = plan_by_rules(problem, without=rejected)
+            _warn_step_down(plan, rejected[-1], str(reason))
+
+
+def _tuned_plan(problem: Problem) -> Plan | None:
+    path = tuning.path_for(problem.architecture)
+    choice = _tuning_table(problem.architecture, path).get(tuning.Key.of(problem))
+    plan = find_candidate(problem, choice) if choice else None
+    # Plans are tuned on ordinary scales, and a layer with others may need another kernel.
+    if choice and plan is None and problem.spread == ScaleSpread.FITS_FLOAT8:
+        _warn(
+            f"the tuning file {path} names plans that this release does not offer, so the rules "
+            "choose those; run `mxfp4-linear tune` again"
         )
     return plan
 
 
-def forget_launchers() -> None:
-    """Make the next call of each shape dispatch again."""
-    _launchers.clear()
-
-
-def _refusal(backend: str, problem: Problem) -> str | None:
+@functools.cache
+def _tuning_table(architecture: Architecture, path: Path) -> tuning.Table:
+    if not (architecture.is_amd or architecture.is_nvidia):
+        return {}
     try:
-        backend_module(backend).plan(problem)
-    except Unsupported as reason:
-        return str(reason)
-    return None
+        return tuning.read(architecture)
+    except MXFP4Error as error:
+        _warn(f"mxfp4_linear ignores {error}")
+        return {}
+
+
+def _warn_step_down(plan: Plan, preferred: str, reason: str | None) -> None:
+    _warn(f"mxfp4_linear uses its slower {plan.backend} backend, not {preferred}: {reason}")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, FallbackWarning, stacklevel=1)
 
 
 def _current(device: torch.device) -> AbstractContextManager[object]:

@@ -9,6 +9,8 @@ from .code_object import CodeObject
 from .device import current_device
 
 CHECKOUT_VARIABLE = "AITER_CHECKOUT"
+# These store every column of their tile, so past a ragged N they overwrite the next row.
+UNMASKED_TILES = [(128, 512), (192, 256), (224, 256), (256, 256)]
 _PREFIX = "f4gemm_bf16_per1x32Fp4_BpreShuffle_"
 _SLOT_BYTES = 16
 

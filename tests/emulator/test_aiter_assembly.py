@@ -8,10 +8,9 @@ from mxfp4_linear.weights import preshuffle_scales
 from mxfp4_linear.weights.layout import pad_to_multiples, round_up
 from tests import oracle
 from tests.emulator import aiter_assembly, emulate
+from tests.emulator.aiter_assembly import UNMASKED_TILES
 
 TILES = aiter_assembly.available_tiles()
-# These store every column of their tile, so past a ragged N they overwrite the next row.
-UNMASKED_TILES = [(128, 512), (192, 256), (224, 256), (256, 256)]
 
 pytestmark = pytest.mark.skipif(not TILES, reason=f"needs {aiter_assembly.CHECKOUT_VARIABLE}")
 

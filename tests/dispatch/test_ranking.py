@@ -1,0 +1,44 @@
+import warnings
+from dataclasses import replace
+
+import pytest
+import torch
+
+from mxfp4_linear.errors import FallbackWarning
+from mxfp4_linear.kernels import execute, hip
+from mxfp4_linear.kernels.dispatch import choose_plan
+from mxfp4_linear.kernels.problem import CPU, MI300X, MI355X, Problem
+
+DECODE = Problem(MI355X, "w4a4", 1, 4096, 4096)
+PREFILL = replace(DECODE, tokens=4096)
+
+
+@pytest.mark.parametrize(
+    ("problem", "backend"),
+    [
+        (DECODE, "hip"),
+        (replace(DECODE, tokens=32, n=28672), "hip"),
+        (replace(DECODE, tokens=64, n=28672), "triton"),
+        (replace(DECODE, tokens=256, n=3072, k=1536), "hip"),
+        (replace(DECODE, tokens=256), "aiter"),
+        (PREFILL, "aiter"),
+        (replace(PREFILL, bias_dtype=torch.bfloat16), "triton"),
+        (replace(DECODE, scheme="w4a16"), "triton"),
+        (replace(DECODE, architecture=MI300X), "triton"),
+        (replace(PREFILL, architecture=MI300X), "triton"),
+        (replace(DECODE, architecture=CPU), "reference"),
+    ],
+)
+def test_each_kind_of_call_goes_to_its_backend(problem, backend):
+    assert choose_plan(problem).backend == backend
+
+
+def test_having_no_aiter_is_no_fallback():
+    with warnings.catch_warnings(action="error"):
+        assert execute.plan_for(PREFILL).backend == "triton"
+
+
+def test_having_no_hiprtc_is_announced(monkeypatch):
+    monkeypatch.setattr(hip, "missing", lambda architecture: "libhiprtc.so is gone")
+    with pytest.warns(FallbackWarning, match="triton backend, not hip: libhiprtc"):
+        assert execute.plan_for(DECODE).backend == "triton"
