@@ -1,0 +1,103 @@
+"""`mxfp4-linear tune`."""
+
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mxfp4_linear.cli._display import memory_errors, plain_warnings, warn
+from mxfp4_linear.errors import MXFP4Error
+
+if TYPE_CHECKING:
+    from mxfp4_linear.kernels.problem import Problem
+    from mxfp4_linear.kernels.tuner import Outcome
+
+_NEEDS_GPU = "tuning times kernels on the card that will serve the model, so run it there"
+
+
+class DtypeChoice(StrEnum):
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+
+
+def tune(
+    model: Annotated[str, typer.Argument(help="An MXFP4 checkpoint: a folder or a hub name.")],
+    max_tokens: Annotated[int, typer.Option(min=1, help="Tune calls of up to this size.")] = 256,
+    tensor_parallel_size: Annotated[
+        int, typer.Option(min=1, help="The number of GPUs that will share each layer.")
+    ] = 1,
+    fused: Annotated[
+        bool,
+        typer.Option(
+            "--fused/--unfused",
+            help="vLLM and SGLang join q, k and v, and gate and up. Transformers does not.",
+        ),
+    ] = True,
+    dtype: Annotated[
+        DtypeChoice | None, typer.Option(help="Of the activations.", show_default="the model's")
+    ] = None,
+    device: Annotated[str, typer.Option(help="The GPU, such as cuda:1.")] = "cuda",
+) -> None:
+    """Time the candidate plans for a model's layers, and save the winners for dispatch."""
+    import torch
+
+    from mxfp4_linear.cli._devices import select_device
+    from mxfp4_linear.kernels import execute, tuning
+    from mxfp4_linear.kernels.problem import TOKEN_BUCKETS, Problem, token_bucket
+    from mxfp4_linear.kernels.tuner import Tuner
+    from mxfp4_linear.weights.checkpoint import Checkpoint
+    from mxfp4_linear.weights.served_shapes import served_shapes
+    from mxfp4_linear.weights.stored import QuantizedCheckpoint
+
+    target = select_device(device, without_gpu=_NEEDS_GPU)
+    architecture = execute.architecture_of(target)
+    if not (architecture.is_amd or architecture.is_nvidia):
+        raise MXFP4Error(f"there is nothing to tune on {architecture.name}; {_NEEDS_GPU}")
+    stored = QuantizedCheckpoint.require(Checkpoint.open(model))
+    shapes = served_shapes(stored, fused, tensor_parallel_size)
+    if not shapes:
+        raise MXFP4Error(f"{model}: its only MXFP4 layers are experts; pass --unfused to tune them")
+    config = stored.checkpoint.text_config
+    is_half = (dtype or config.get("dtype") or config.get("torch_dtype")) == DtypeChoice.FLOAT16
+    activations = torch.float16 if is_half else torch.bfloat16
+    buckets = [bucket for bucket in TOKEN_BUCKETS if bucket <= token_bucket(max_tokens)]
+    tuning.update(architecture, {})  # An unusable file is refused before any time is spent.
+
+    winners = 0
+    typer.echo(f"{'layer':48}{'rules, us':>10}{'best, us':>10}  plan, if not the rules' own")
+    with plain_warnings(), memory_errors("free the GPU, or lower --max-tokens"):
+        for scheme, n, k, has_bias, rotate in shapes:
+            layer = (n, k, activations, activations if has_bias else None, rotate)
+            problems = [Problem(architecture, scheme, tokens, *layer) for tokens in buckets]
+            tuner = Tuner(problems[0], target)
+            for problem in problems:
+                outcome = tuner.tune(problem)
+                _report(problem, outcome)
+                choice = (
+                    None if outcome.best == outcome.by_rules else tuning.Choice.of(outcome.best)
+                )
+                # Saved as it goes, so that an interrupted run keeps what it found.
+                tuning.update(architecture, {tuning.Key.of(problem): choice})
+                winners += choice is not None
+            del tuner
+    typer.echo(
+        f"\n{winners} of {len(shapes) * len(buckets)} cases have a faster plan than the rules'. "
+        f"Saved in {tuning.path_for(architecture)}."
+    )
+
+
+def _report(problem: "Problem", outcome: "Outcome") -> None:
+    from mxfp4_linear.kernels.diagnosis import describe_plan
+    from mxfp4_linear.kernels.selftest import describe
+
+    for plan, cause in outcome.failures.items():
+        warn(f"{describe(problem)}: left out {plan.backend} {describe_plan(plan)}: {cause}")
+    if not outcome.microseconds:
+        raise MXFP4Error(f"no kernel works for {describe(problem)}; run `mxfp4-linear doctor`")
+    times = "".join(
+        f"{outcome.microseconds[plan]:10.2f}" if plan in outcome.microseconds else f"{'failed':>10}"
+        for plan in (outcome.by_rules, outcome.best)
+    )
+    best = outcome.best
+    winner = "" if best == outcome.by_rules else f"  {best.backend} {describe_plan(best)}"
+    typer.echo(f"{describe(problem):48}{times}{winner}")

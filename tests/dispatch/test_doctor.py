@@ -1,0 +1,70 @@
+import re
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from mxfp4_linear.cli import build_app
+from mxfp4_linear.kernels import diagnosis, reference
+
+
+def doctor(*arguments):
+    result = CliRunner().invoke(build_app(), ["doctor", *arguments], catch_exceptions=False)
+    return result.exit_code, result.stdout
+
+
+@pytest.fixture
+def small_cases(monkeypatch):
+    cases = [
+        ("w4a4", 4, 32, 1024, {}),
+        ("w4a4", 3, 12, 96, {"dtype": torch.float32, "rotate": True}),
+    ]
+    monkeypatch.setattr(diagnosis, "CASES", cases)
+
+
+def test_on_a_cpu_it_says_why_each_gpu_backend_cannot_run(small_cases):
+    status, text = doctor("--device", "cpu")
+    assert status == 0
+    assert torch.__version__ in text and re.search(r"Triton: +triton \d", text)
+    assert "reference: usable\n  ok      w4a4 4x32x1024 bfloat16\n  ok " in text
+    assert "hip: not usable: it needs a gfx950 card" in text
+    assert "triton: not usable" in text
+
+
+def test_on_an_mi355x_it_tests_every_backend(small_cases, mi355x, installed_aiter):
+    status, text = doctor("--device", "cpu")
+    assert status == 0
+    for backend in ("triton", "hip", "aiter"):
+        assert re.search(rf"{backend}: usable\n  ok .*\n  n/a .*float32", text)
+
+
+def test_a_wrong_result_is_shown_and_sets_the_exit_status(small_cases, monkeypatch):
+    monkeypatch.setattr(reference, "HEADROOM", 4.1)
+    status, text = doctor("--device", "cpu")
+    assert status == 1
+    assert re.search(r"FAILED +w4a4 4x32x1024.*\n.*outputs are wrong.* should be", text)
+    assert "FAILED: reference" in text
+
+
+def test_a_backend_that_crashes_does_not_hide_the_others(small_cases, mi355x, installed_aiter):
+    del installed_aiter.gemm_a4w4_asm
+    status, text = doctor("--device", "cpu")
+    assert status == 1 and "AttributeError" in text and "FAILED: aiter." in text
+
+
+def test_it_reports_a_damaged_tuning_file(small_cases, tmp_path, monkeypatch):
+    (tmp_path / "tuning.json").write_text("{")
+    monkeypatch.setenv("MXFP4_LINEAR_TUNING", str(tmp_path / "tuning.json"))
+    assert re.search(r"tuning: +IGNORED: .*damaged", doctor("--device", "cpu")[1])
+
+
+@pytest.mark.slow
+def test_its_real_cases_pass_on_the_emulated_card(mi355x, installed_aiter):
+    status, text = doctor("--device", "cpu")
+    assert status == 0, text
+
+
+@pytest.mark.gpu
+def test_it_passes_on_the_gpu():
+    status, text = doctor()
+    assert status == 0 and "triton: usable" in text, text
