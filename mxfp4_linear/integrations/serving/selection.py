@@ -1,0 +1,55 @@
+"""Which of an engine's layers are ours, and under which scheme."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from mxfp4_linear.errors import naming
+from mxfp4_linear.format import BLOCK_SIZE, Scheme, checked_scheme
+from mxfp4_linear.integrations.serving import METHOD_NAME
+from mxfp4_linear.integrations.serving.linear import EngineLogger
+from mxfp4_linear.weights.selection import default_skip_reason
+
+SCHEME_VARIABLE = "MXFP4_LINEAR_SCHEME"
+
+# Some models fuse these without declaring it.
+USUAL_FUSIONS = {
+    "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+    "gate_up_proj": ["gate_proj", "up_proj"],
+    "fused_qkv_a_proj_with_mqa": ["q_a_proj", "kv_a_proj_with_mqa"],
+}
+
+
+def online_scheme() -> Scheme:
+    """Return the scheme for a checkpoint that is quantized while it loads."""
+    with naming(SCHEME_VARIABLE):
+        return checked_scheme(os.environ.get(SCHEME_VARIABLE) or "w4a4")
+
+
+def warn_of_unused_scheme(logger: EngineLogger) -> None:
+    if os.environ.get(SCHEME_VARIABLE):
+        logger.warning_once(
+            f"{METHOD_NAME} ignores {SCHEME_VARIABLE}: a quantized checkpoint states its own scheme"
+        )
+
+
+def quantizes_online(prefix: str, k: int, logger: EngineLogger) -> bool:
+    """Whether `convert` would quantize this layer."""
+    if reason := default_skip_reason(prefix, k):
+        logger.info_once(f"{METHOD_NAME} leaves layers of this kind unquantized: {reason}")
+    return reason is None
+
+
+def compressed_tensors_scheme(entry: Mapping[str, Any] | None) -> Scheme | None:
+    """Read a layer's entry, as either engine parses it. None means that the layer is not ours."""
+    if not entry or not _is_mxfp4(entry["weights"]) or entry.get("output_activations"):
+        return None
+    inputs = entry["input_activations"]
+    if inputs is None:
+        return "w4a16"
+    return "w4a4" if _is_mxfp4(inputs) and inputs.dynamic is True else None
+
+
+def _is_mxfp4(arguments: Any) -> bool:
+    fields = arguments.type, arguments.num_bits, arguments.strategy, arguments.group_size
+    return fields == ("float", 4, "group", BLOCK_SIZE) and arguments.symmetric

@@ -1,0 +1,52 @@
+"""The SGLang plugin: `sglang serve --model-path MODEL --quantization mxfp4_linear`."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from mxfp4_linear.integrations.serving import (
+    CHECKPOINT_FORMATS,
+    METHOD_NAME,
+    Engine,
+    unsupported_format,
+)
+
+SGLANG = Engine("SGLang", "sglang", tested_version="1.0.1")
+
+
+def register() -> None:
+    """The entry point. It adds the method's name; the rest loads when that name is used."""
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+    from sglang.srt.server_args import add_quantization_method_choices
+
+    from mxfp4_linear.integrations.sglang import internals
+
+    add_quantization_method_choices([METHOD_NAME])
+    HookRegistry.register(internals.VERIFY_QUANTIZATION, _verify_quantization, HookType.AROUND)
+    # A scheduler has imported the table of methods already. Other processes may never need it, and
+    # it takes seconds to import.
+    if "sglang.srt.layers.quantization" in sys.modules:
+        _add_method()
+
+
+def _add_method() -> None:
+    import mxfp4_linear.integrations.sglang.method  # noqa: F401
+
+
+def _verify_quantization(verify: Callable[[Any], None], model_config: Any) -> None:
+    """Let SGLang check the checkpoint under its own format's name, then take it over.
+
+    On ROCm, SGLang refuses any name that is not in a list local to that function.
+    """
+    if (model_config.quantization or "").lower() != METHOD_NAME:
+        verify(model_config)
+        return
+    SGLANG.load_adapter()
+    _add_method()
+    model_config.quantization = None
+    verify(model_config)
+    found = model_config.quantization
+    if found is None or found.replace("_", "-") in CHECKPOINT_FORMATS:
+        model_config.quantization = METHOD_NAME
+    elif not model_config.is_draft_model:  # a draft inherits the flag, whatever its own format
+        raise unsupported_format(found)

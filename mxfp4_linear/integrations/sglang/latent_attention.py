@@ -1,0 +1,76 @@
+"""Latent attention (DeepSeek's MLA), which reads `kv_b_proj.weight` to fold it into attention."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.layers.linear import WEIGHT_LOADER_V2_SUPPORTED
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from torch import nn
+
+from mxfp4_linear.errors import MXFP4Error
+from mxfp4_linear.integrations.sglang.linear import MXFP4LinearMethod
+
+LAYER_NAME = "kv_b_proj"
+FOLDING_STEP = (
+    "sglang.srt.models.deepseek_common.deepseek_weight_loader."
+    "DeepseekV2WeightLoaderMixin.post_load_weights"
+)
+
+
+class LatentExpansionMethod(MXFP4LinearMethod):
+    """The method of a `kv_b_proj`: it makes sure that the model folded floats, not codes."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.was_folded = False
+        _install_hook()
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if not self.was_folded:
+            raise MXFP4Error(
+                f"{self.served.name}: this model's SGLang code needs the layer unquantized; "
+                f"convert the checkpoint with --ignore '*{LAYER_NAME}'"
+            )
+        super().process_weights_after_loading(layer)
+
+
+WEIGHT_LOADER_V2_SUPPORTED.append(LatentExpansionMethod.__name__)
+
+
+class _FloatStandIn(nn.Module):
+    """What the folding step sees in place of a quantized layer. It decodes only when read."""
+
+    quant_method = None
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.decode = functools.partial(layer.quant_method.dequantize, layer)
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return self.decode()
+
+
+@functools.cache
+def _install_hook() -> None:
+    HookRegistry.register(FOLDING_STEP, _fold_float_weights, HookType.AROUND)
+    HookRegistry.apply_hooks()
+
+
+def _fold_float_weights(fold: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+    layers = {
+        parent: layer
+        for parent in model.modules()
+        if (layer := getattr(parent, LAYER_NAME, None)) is not None
+        and isinstance(getattr(layer, "quant_method", None), LatentExpansionMethod)
+    }
+    try:
+        for parent, layer in layers.items():
+            setattr(parent, LAYER_NAME, _FloatStandIn(layer))
+        fold(model, *args, **kwargs)
+    finally:
+        for parent, layer in layers.items():
+            setattr(parent, LAYER_NAME, layer)
+            layer.quant_method.was_folded = True

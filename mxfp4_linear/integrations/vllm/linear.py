@@ -1,0 +1,186 @@
+"""Our kernel in vLLM's MXFP4 kernel registry, and the two ways that weights reach it."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.logger import init_logger
+from vllm.model_executor.kernels.linear import MxFp4LinearKernel, init_mxfp4_linear_kernel
+from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
+    CompressedTensorsScheme,
+)
+from vllm.model_executor.layers.quantization.input_hadamard import InputHadamardFusable
+from vllm.model_executor.layers.quantization.online.fp8 import OnlineLinearBase
+from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp4Dynamic
+from vllm.model_executor.parameter import GroupQuantScaleParameter, ModelWeightParameter
+from vllm.model_executor.utils import move_parameter, replace_parameter
+
+from mxfp4_linear.errors import MXFP4Error, naming
+from mxfp4_linear.format import BLOCK_SIZE, Scheme, quantize
+from mxfp4_linear.integrations.serving import METHOD_NAME
+from mxfp4_linear.integrations.serving.linear import (
+    ServedLinear,
+    check_shard,
+    checkpoint_bytes,
+    unloaded_tensors,
+)
+from mxfp4_linear.integrations.vllm import internals
+from mxfp4_linear.kernels.problem import TOKEN_BUCKETS
+
+# vLLM prints only the loggers under its own name.
+logger = init_logger(f"vllm.{METHOD_NAME}")
+
+ACTIVATION_KEYS: dict[Scheme, Any] = {"w4a4": kMxfp4Dynamic, "w4a16": None}
+
+
+class MXFP4LinearKernel(MxFp4LinearKernel):
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.served = ServedLinear("w4a16" if config.activation_quant_key is None else "w4a4")
+        self.max_tokens = get_current_vllm_config().scheduler_config.max_num_batched_tokens
+
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, None]:
+        return True, None
+
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, None]:
+        return True, None
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self.served.name = layer.prefix
+        self.served.pack(layer, replace_parameter)
+
+    def fuse_input_hadamard(self, size: int) -> bool:
+        self.served.rotate = size == BLOCK_SIZE
+        return self.served.rotate
+
+    def warm_up(self, layer: Any) -> None:
+        is_latent = layer.prefix.endswith("kv_b_proj")
+        if is_latent and self.served.rotate and self.served.scheme == "w4a4":
+            # Latent attention reads this weight by passing an identity matrix through the layer.
+            # Rotated and rounded to 4 bits, that matrix would come out 6% too large.
+            logger.warning_once(f"{METHOD_NAME} runs the rotated kv_b_proj layers as w4a16")
+            self.served.scheme = "w4a16"
+        # Latent attention also expands cached context, which the token budget does not count.
+        self.served.warm_up(layer, logger, TOKEN_BUCKETS[-1] if is_latent else self.max_tokens)
+
+    def apply_weights(
+        self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        return self.served.apply(layer, x, bias)
+
+
+def select_kernel(scheme: Scheme) -> Any:
+    """Ask the registry, so that vLLM's own options for kernels and activations still count."""
+    with internals.first_choice(MXFP4LinearKernel):
+        kernel = init_mxfp4_linear_kernel(activation_quant_key=ACTIVATION_KEYS[scheme])
+    if not isinstance(kernel, MXFP4LinearKernel):
+        logger.warning_once(
+            f"vLLM chose {type(kernel).__name__} over {METHOD_NAME}'s kernel. Check "
+            "--linear-backend, --quantization-config, VLLM_BATCH_INVARIANT and "
+            "VLLM_DISABLED_KERNELS."
+        )
+    return kernel
+
+
+def _hand_to_kernel(kernel: Any, layer: Any, rotate: bool = False) -> None:
+    kernel.process_weights_after_loading(layer)
+    if rotate and not kernel.fuse_input_hadamard(BLOCK_SIZE):
+        raise MXFP4Error(
+            f"{layer.prefix}: the checkpoint rotates this layer's input, which "
+            f"{type(kernel).__name__} cannot do; drop the option that selects that kernel"
+        )
+    if isinstance(kernel, MXFP4LinearKernel):
+        kernel.warm_up(layer)
+    setattr(layer, internals.PROCESSED_FLAG, True)
+
+
+class MXFP4CheckpointScheme(CompressedTensorsScheme, InputHadamardFusable):
+    """A quantized layer of either format; vLLM's Quark and compressed-tensors methods call it."""
+
+    def __init__(self, scheme: Scheme, codes_name: str) -> None:
+        self.kernel = select_kernel(scheme)
+        self.codes_name = codes_name
+        self.rotate = False
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    def create_weights(
+        self,
+        layer: Any,
+        input_size: int,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        weight_loader: Callable[..., Any],
+        **_: Any,
+    ) -> None:
+        name = layer.prefix
+        check_shard(name, input_size_per_partition, input_size)
+        layer.logical_widths = output_partition_sizes
+        layer.input_size_per_partition = input_size_per_partition
+        layer.output_size_per_partition = sum(output_partition_sizes)
+
+        # vLLM keeps loaders in a global table, where a strong reference would pin the model.
+        loader: Any = weakref.WeakMethod(weight_loader)
+
+        def load(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            return loader()(param, checkpoint_bytes(name, loaded_weight), *args, **kwargs)
+
+        codes, scales = unloaded_tensors(layer.output_size_per_partition, input_size_per_partition)
+        sharding = {"input_dim": 1, "output_dim": 0, "weight_loader": load}
+        layer.register_parameter(self.codes_name, ModelWeightParameter(data=codes, **sharding))
+        layer.register_parameter("weight_scale", GroupQuantScaleParameter(data=scales, **sharding))
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if getattr(layer, internals.PROCESSED_FLAG, False):
+            return
+        if self.codes_name != "weight":
+            move_parameter(layer, self.codes_name, "weight")
+        _hand_to_kernel(self.kernel, layer, self.rotate)
+
+    def fuse_input_hadamard(self, layer: Any, size: int) -> bool:
+        return self.rotate
+
+    def apply_weights(
+        self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        return self.kernel.apply_weights(layer, x, bias)
+
+
+class MXFP4OnlineMethod(OnlineLinearBase):
+    """An unquantized layer. vLLM gives it memory only once its weights arrive."""
+
+    def __init__(self, scheme: Scheme) -> None:
+        super().__init__()
+        self.kernel = select_kernel(scheme)
+
+    def create_weights(
+        self,
+        layer: Any,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        check_shard(layer.prefix, input_size_per_partition, input_size)
+        super().create_weights(
+            layer, input_size_per_partition, output_partition_sizes, input_size, *args, **kwargs
+        )
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if getattr(layer, internals.PROCESSED_FLAG, False):
+            return
+        with naming(layer.prefix):
+            codes, scales = quantize(layer.weight.data)
+        replace_parameter(layer, "weight", codes)
+        replace_parameter(layer, "weight_scale", scales)
+        _hand_to_kernel(self.kernel, layer)
+
+    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        return self.kernel.apply_weights(layer, x, bias)

@@ -1,0 +1,152 @@
+"""Checkpoints to serve, and the comparison of an engine's model with `load_model`'s."""
+
+import json
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from mxfp4_linear import MXFP4Linear, load_model
+from mxfp4_linear.integrations.serving.selection import USUAL_FUSIONS
+from mxfp4_linear.weights.convert import convert
+from tests.checkpoints.helpers import read_config, read_tensors
+
+PROMPTS = [[1, 17, 42, 99, 5, 64], [1, 3, 120], [1, 88, 23, 7, 101, 54, 9, 31, 77], [1, 60]]
+# On `divergence`. Engines round norms and attention to bfloat16 at other points, and under w4a4
+# such a difference can move an activation by a whole 4-bit step.
+TOLERANCE = {"w4a16": 2e-4, "w4a4": 0.05}
+_FUSIONS = USUAL_FUSIONS | {"fused_qkv_a_proj": ["q_a_proj", "kv_a_proj_with_mqa"]}
+_TINY = {
+    "vocab_size": 128,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 128,
+    "initializer_range": 0.08,  # large enough for the linear layers to decide the logits
+}
+
+
+def tiny_llama(seed):
+    """It splits in two for tensor parallelism, and each of its layers has a bias."""
+    torch.manual_seed(seed)
+    config = transformers.LlamaConfig(
+        num_key_value_heads=2, head_dim=32, attention_bias=True, **_TINY
+    )
+    model = transformers.LlamaForCausalLM(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.5)
+    return model
+
+
+def tiny_deepseek():
+    """Latent attention, one dense block, and one with shared and routed experts."""
+    torch.manual_seed(0)
+    config = transformers.DeepseekV3Config(
+        num_key_value_heads=4,
+        first_k_dense_replace=1,
+        moe_layer_freq=1,
+        moe_intermediate_size=128,
+        n_routed_experts=8,
+        num_experts_per_tok=2,
+        n_group=2,
+        topk_group=1,
+        topk_method="noaux_tc",
+        scoring_func="sigmoid",
+        rope_parameters={
+            "rope_type": "yarn",
+            "rope_theta": 10000.0,
+            "factor": 1.0,
+            "original_max_position_embeddings": 128,
+        },
+        q_lora_rank=64,
+        kv_lora_rank=512,
+        qk_nope_head_dim=128,
+        qk_rope_head_dim=64,
+        v_head_dim=128,
+        **_TINY,
+    )
+    return transformers.DeepseekV3ForCausalLM(config)
+
+
+class Family:
+    """A bfloat16 checkpoint, and its conversions, each made once."""
+
+    def __init__(self, source, folder):
+        self.folder, self.conversions = folder, {}
+        if isinstance(source, torch.nn.Module):
+            self.source = folder / "source"
+            source.bfloat16().save_pretrained(self.source)
+        else:
+            self.source = Path(source)
+
+    def converted(self, **options):
+        key = repr(sorted(options.items()))
+        if key not in self.conversions:
+            destination = self.folder / f"converted-{len(self.conversions)}"
+            convert(self.source, destination, **options)
+            self.conversions[key] = destination
+        return self.conversions[key]
+
+
+@contextmanager
+def edited_copy(checkpoint, destination):
+    """Yield a checkpoint's `quantization_config` and tensors, and save what they become."""
+    config = read_config(checkpoint)
+    tensors = {name: tensor.clone() for name, tensor in read_tensors(checkpoint).items()}
+    yield config.get("quantization_config"), tensors
+    destination.mkdir()
+    (destination / "config.json").write_text(json.dumps(config))
+    save_file(tensors, destination / "model.safetensors")
+
+
+@torch.no_grad()
+def next_logprobs(model, prompts=PROMPTS):
+    logits = [model(torch.tensor([prompt])).logits[0, -1] for prompt in prompts]
+    return torch.stack(logits).float().log_softmax(-1)
+
+
+def divergence(expected, found):
+    """The mean Kullback-Leibler divergence of rows of log-probabilities."""
+    return (expected.exp() * (expected - found)).sum(-1).mean().item()
+
+
+def served_layers(engine):
+    return {name: layer for name, layer in engine.model.named_modules() if engine.served(layer)}
+
+
+@torch.no_grad()
+def assert_same_layers(engine, reference):
+    """Each dense MXFP4 layer of `reference` must be in the engine, and compute the same there."""
+    unmatched = {
+        name: layer for name, layer in reference.named_modules() if isinstance(layer, MXFP4Linear)
+    }
+    generator = torch.Generator().manual_seed(0)
+    for name, layer in served_layers(engine).items():
+        parent, _, leaf = name.rpartition(".")
+        parts = [unmatched.pop(f"{parent}.{part}") for part in _FUSIONS.get(leaf, [leaf])]
+        x = torch.randn(5, parts[0].in_features, generator=generator).bfloat16()
+        expected = torch.cat([part(x) for part in parts], dim=-1)
+        found = layer.quant_method.apply(layer, x, layer.bias)
+        torch.testing.assert_close(found, expected, rtol=2**-7, atol=1e-5, msg=name)
+    assert not [name for name in unmatched if "experts" not in name.split(".")]
+
+
+def assert_serves(engine, checkpoint):
+    """The engine must compute what `load_model` does from `checkpoint`, by layer and as a whole."""
+    reference = load_model(checkpoint, device="cpu")
+    assert_same_layers(engine, reference)
+    schemes = {engine.served(layer).scheme for layer in served_layers(engine).values()}
+    found = divergence(next_logprobs(reference), engine.next_logprobs(PROMPTS))
+    assert found < max(map(TOLERANCE.get, schemes))
+
+
+def addresses(engine):
+    """Where the tensors lie that a captured graph would read."""
+    return {
+        name: [tensor.data_ptr() for tensor in engine.served(layer).packed_weight(layer)[:3]]
+        for name, layer in served_layers(engine).items()
+    }

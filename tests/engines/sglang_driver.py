@@ -1,0 +1,99 @@
+"""The real SGLang model runner in this process, and the command that starts its server."""
+
+import os
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import torch
+from sglang.benchmark import model_batch
+from sglang.srt.distributed import parallel_state
+from sglang.srt.plugins import load_plugins
+from sglang.srt.runtime_context import reset_context
+from sglang.srt.server_args import PortArgs, ServerArgs
+
+from mxfp4_linear.integrations.sglang import SGLANG as ENGINE  # noqa: F401
+
+LOGGER = "sglang.mxfp4_linear"
+PLUGIN_LOADER = {
+    "module": "sglang.srt.plugins",
+    "load_plugins": "load_plugins",
+    "baseline": "import sglang.launch_server",
+}
+SMALL = {
+    "device": "cpu",
+    "host": "127.0.0.1",
+    "attention_backend": "torch_native",
+    "sampling_backend": "pytorch",
+    "grammar_backend": "none",
+    "max_total_tokens": 1024,
+    "context_length": 128,
+    "max_running_requests": 8,
+}
+
+load_plugins()
+
+
+class Engine:
+    def __init__(self, checkpoint, quantization="mxfp4_linear", **options):
+        arguments = ServerArgs(
+            model_path=str(checkpoint), quantization=quantization, **SMALL | options
+        )
+        arguments.resolve_once()
+        with mock.patch.object(model_batch, "get_tokenizer"):  # the tiny models have none
+            self.runner, *_ = model_batch._load_rank_model(
+                arguments, PortArgs.init_new(arguments), 0, 0, set_cpu_affinity=False
+            )
+        self.model = self.runner.torch_runner.model
+        self.updater = self.runner.torch_runner.weight_updater
+
+    def served(self, layer):
+        """Return our settings for one of the model's layers, or None if it is not ours."""
+        return getattr(getattr(layer, "quant_method", None), "served", None)
+
+    def next_logprobs(self, prompts):
+        self.runner.clear()
+        requests = model_batch.prepare_synthetic_inputs_for_latency_test(len(prompts), 0, prompts)
+        _, logits, _ = self.runner.extend(requests)
+        return torch.log_softmax(logits.float(), dim=-1)
+
+    def reload(self, checkpoint):
+        succeeded, message = self.updater.update_weights_from_disk(str(checkpoint), "auto")
+        assert succeeded, message
+
+
+@contextmanager
+def running(checkpoint, **options):
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.enter_context(mock.patch.dict(os.environ, server_environment(folder)))
+        stack.callback(reset_context)
+        stack.callback(parallel_state.destroy_distributed_environment)
+        stack.callback(parallel_state.destroy_model_parallel)
+        stack.callback(model_batch._SERVED_MODEL_SCOPE.close)
+        yield Engine(checkpoint, **options)
+
+
+def server_command(checkpoint, port):
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
+    return [
+        *(sys.executable, "-m", "sglang.launch_server", "--model-path", str(checkpoint)),
+        *("--quantization", "mxfp4_linear", "--port", str(port)),
+        *("--disable-overlap-schedule", "--skip-server-warmup", *options),
+    ]
+
+
+def server_environment(folder):
+    return {
+        # Without a file to meet at, the ranks listen on every interface, whatever the host is.
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/store",
+        "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
+    }
+
+
+def ask_logprobs(server, prompt, vocabulary):
+    body = {"input_ids": prompt, "sampling_params": {"temperature": 0, "max_new_tokens": 1}}
+    body |= {"return_logprob": True, "token_ids_logprob": list(range(vocabulary))}
+    (table,) = server.request("/generate", body)["meta_info"]["output_token_ids_logprobs"]
+    return [logprob for logprob, *_ in table]

@@ -1,0 +1,188 @@
+"""What only SGLang has, and what a run on a CPU would hide."""
+
+import pkgutil
+from unittest.mock import Mock
+
+import pytest
+import torch
+from sglang.srt.configs import model_config
+from sglang.srt.layers.quantization.quark.quark import QuarkConfig
+from sglang.srt.layers.quantization.quark.schemes import QuarkW4A4MXFp4MoE, QuarkW8A8Fp8
+
+from mxfp4_linear import load_model, quantize
+from mxfp4_linear.format import rotate_blocks
+from mxfp4_linear.integrations.sglang import internals, latent_attention
+from tests.checkpoints.helpers import CHECKPOINTS, read_tensors
+from tests.engines import models
+from tests.engines.models import assert_serves, edited_copy
+from tests.engines.sglang_driver import running
+
+
+def test_the_names_that_we_reach_into_are_still_there():
+    assert callable(pkgutil.resolve_name(internals.VERIFY_QUANTIZATION))
+    assert callable(pkgutil.resolve_name(latent_attention.FOLDING_STEP))
+    assert callable(QuarkConfig._find_matched_config)
+    assert callable(QuarkConfig._is_mx_fp4)
+
+
+@pytest.mark.parametrize("dialect", ["quark", "compressed-tensors", None])
+def test_our_name_is_accepted_on_rocm(llama, monkeypatch, dialect):
+    checkpoint = llama.converted(scheme="w4a4", dialect=dialect) if dialect else llama.source
+    monkeypatch.setattr(model_config, "is_hip", lambda: True)
+    config = model_config.ModelConfig(str(checkpoint), quantization="mxfp4_linear")
+    assert config.quantization == "mxfp4_linear"
+    with pytest.raises(ValueError, match="not supported in ROCm"):
+        model_config.ModelConfig(str(llama.source), quantization="gguf")
+
+
+def test_without_the_flag_a_checkpoint_stays_with_sglang(llama):
+    assert model_config.ModelConfig(str(llama.converted(scheme="w4a4"))).quantization == "quark"
+
+
+def test_a_quark_rotation_is_refused(llama, tmp_path):
+    with edited_copy(llama.converted(scheme="w4a4"), tmp_path / "rotated") as (config, _):
+        config["algo_config"] = [{"name": "rotation", "online_r1_rotation": True}]
+    with pytest.raises(ValueError, match="an online rotation"), running(tmp_path / "rotated"):
+        pass
+
+
+def test_the_tuples_of_deepseeks_model_code(llama):
+    torch.manual_seed(0)
+    x = torch.randn(3, 128).bfloat16()
+    with running(llama.converted(scheme="w4a4")) as engine:
+        layer = engine.model.model.layers[0].self_attn.qkv_proj
+        expected, _ = layer(x)
+        for inputs in ((x, None), quantize(x)):
+            out = torch.full_like(expected, torch.nan)
+            assert torch.equal(layer(inputs)[0], expected)
+            assert torch.equal(layer((*inputs, out))[0], expected)
+            assert torch.equal(out, expected)
+
+        rotary = torch.randn(3, 1, 8).bfloat16().expand(-1, 4, -1)
+        (keys, values), _ = layer((x, rotary, 40, 24, torch.float8_e4m3fn))
+    heads = expected.view(3, 4, 64).to(torch.float8_e4m3fn).float()
+    assert keys.dtype == values.dtype == torch.float8_e4m3fn
+    assert torch.equal(keys.float()[..., :40], heads[..., :40])
+    assert torch.equal(keys.float()[..., 40:], rotary.to(torch.float8_e4m3fn).float())
+    assert torch.equal(values.float(), heads[..., 40:])
+
+
+@pytest.mark.parametrize("options", [{"scheme": "w4a16"}, {"scheme": "w4a4", "rotate": True}])
+def test_no_input_is_rounded_before_a_layer_that_needs_it_whole(llama, options):
+    with running(llama.converted(**options)) as engine:
+        layer = engine.model.model.layers[0].self_attn.qkv_proj
+        assert layer.weight.dtype != torch.uint8  # which is the model code's cue to round
+        with pytest.raises(ValueError, match="qkv_proj: the model rounded this layer's input"):
+            layer(quantize(torch.randn(3, 128)))
+
+
+def test_an_update_of_part_of_a_fused_layer(llama, other_llama, tmp_path):
+    checkpoint = llama.converted(scheme="w4a16")
+    donor = read_tensors(other_llama.converted(scheme="w4a16"))
+    update = {name: tensor for name, tensor in donor.items() if ".k_proj." in name}
+    with edited_copy(checkpoint, tmp_path / "updated") as (_, tensors):
+        tensors.update(update)
+    with running(checkpoint) as engine:
+        addresses = models.addresses(engine)
+        engine.updater.begin_weight_update()
+        engine.updater.load_weights_from_distributed(list(update.items()))
+        with pytest.raises(ValueError, match="a weight update is still open"):
+            engine.next_logprobs(models.PROMPTS)
+        engine.updater.end_weight_update(run_post_load=False)
+        assert models.addresses(engine) == addresses
+        assert_serves(engine, tmp_path / "updated")
+
+
+def test_a_failed_update_rolls_back(llama, other_llama, tmp_path):
+    checkpoint = llama.converted(scheme="w4a16")
+    with edited_copy(other_llama.converted(scheme="w4a16"), tmp_path / "bad") as (_, tensors):
+        tensors["model.layers.1.mlp.up_proj.weight_scale"][0, 0] = 255
+    with running(checkpoint) as engine:
+        succeeded, message = engine.updater.update_weights_from_disk(str(tmp_path / "bad"), "auto")
+        assert not succeeded and "scale byte 255" in message
+        assert_serves(engine, checkpoint)
+
+
+def test_a_layer_compiles_into_one_graph(llama, monkeypatch):
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE")
+    graphs = []
+
+    def keep(graph, _inputs):
+        graphs.append(graph)
+        return graph
+
+    with running(llama.converted(scheme="w4a4", rotate=True)) as engine:
+        layer = engine.model.model.layers[0].self_attn.qkv_proj
+        compiled = torch.compile(layer, backend=keep, fullgraph=True, dynamic=True)
+        for tokens in (2, 33, 300):
+            x = torch.randn(tokens, 128).bfloat16()
+            assert torch.equal(compiled(x)[0], layer(x)[0])
+    (graph,) = graphs
+    assert "mxfp4_linear.linear" in graph.code
+
+
+@pytest.mark.parametrize("rotate", [False, True])
+def test_latent_attention_folds_the_decoded_weight(deepseek, rotate):
+    checkpoint = deepseek.converted(scheme="w4a4", rotate=rotate, ignore=["experts"])
+    reference = load_model(checkpoint)
+    weight = reference.model.layers[1].self_attn.kv_b_proj.dequantize()
+    weight = (rotate_blocks(weight) if rotate else weight).bfloat16()
+    keys, values = weight.view(4, 256, 512).split(128, dim=1)
+    with running(checkpoint) as engine:
+        for _ in range(2):
+            attention = engine.model.model.layers[1].self_attn
+            assert torch.equal(attention.w_kc, keys)
+            assert torch.equal(attention.w_vc, values.transpose(1, 2))
+            assert not torch.is_tensor(attention.w_scale)
+            models.assert_same_layers(engine, reference)
+            engine.reload(checkpoint)
+
+
+def test_a_model_that_would_fold_the_codes_is_refused(deepseek, monkeypatch):
+    monkeypatch.setattr(
+        "sglang.srt.models.deepseek_v2.DeepseekV2ForCausalLM.post_load_weights",
+        lambda *a, **k: None,
+    )
+    checkpoint = deepseek.converted(scheme="w4a4", ignore=["experts"])
+    with pytest.raises(ValueError, match=r"--ignore '\*kv_b_proj'"), running(checkpoint):
+        pass
+
+
+def experts_of(engine):
+    return engine.model.model.layers[1].mlp.experts
+
+
+@pytest.mark.parametrize("ignore", [[], ["self_attn"]])
+def test_a_deepseek_checkpoint_loads_with_its_experts_left_to_sglang(deepseek, monkeypatch, ignore):
+    monkeypatch.setattr(QuarkW4A4MXFp4MoE, "process_weights_after_loading", Mock())  # needs aiter
+    checkpoint = deepseek.converted(scheme="w4a4", ignore=ignore)
+    with running(checkpoint) as engine:
+        assert isinstance(experts_of(engine).scheme, QuarkW4A4MXFp4MoE)
+        assert experts_of(engine).w13_weight.any()
+        models.assert_same_layers(engine, load_model(checkpoint))
+
+
+def test_float_experts_go_to_sglangs_own_quantizer_on_gfx950(deepseek, logged, monkeypatch):
+    with running(deepseek.source) as engine:
+        experts = experts_of(engine)
+        assert type(experts.quant_method).__name__ == "UnquantizedFusedMoEMethod"
+        assert any("leaves the MoE experts unquantized" in line for line in logged)
+        models.assert_same_layers(engine, load_model(deepseek.converted(scheme="w4a4")))
+
+        for module in ("mxfp4_linear.integrations.sglang.configs", QuarkW4A4MXFp4MoE.__module__):
+            monkeypatch.setattr(f"{module}.is_gfx95_supported", lambda: True)
+        engine.model.quant_config.get_quant_method(experts, "model.layers.1.mlp.experts")
+        assert isinstance(experts.scheme, QuarkW4A4MXFp4MoE)
+        assert not experts.scheme.is_checkpoint_mxfp4_serialized
+
+
+def test_fp8_layers_and_the_kv_cache_stay_with_sglang(monkeypatch):
+    with running(CHECKPOINTS / "quark-mxfp4-kvfp8") as engine:
+        attention = engine.model.model.layers[0].self_attn.attn
+        assert type(attention.quant_method).__name__ == "QuarkKVCacheMethod"
+    monkeypatch.setattr(QuarkConfig, "_check_scheme_supported", lambda *_, **__: True)  # a GPU's
+    monkeypatch.setattr(QuarkW8A8Fp8, "process_weights_after_loading", Mock())
+    checkpoint = CHECKPOINTS / "quark-mixed-fp8attn"
+    with running(checkpoint) as engine:
+        assert isinstance(engine.model.model.layers[0].self_attn.qkv_proj.scheme, QuarkW8A8Fp8)
+        models.assert_same_layers(engine, load_model(checkpoint))

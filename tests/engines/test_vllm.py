@@ -1,0 +1,291 @@
+"""What only vLLM has, and what a run on a CPU would hide."""
+
+import pickle
+import runpy
+import shutil
+from unittest.mock import Mock
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from vllm.config import set_current_vllm_config
+from vllm.lora.request import LoRARequest
+from vllm.model_executor.kernels import linear as registry
+from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
+from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w4a4_mxfp4 import (  # noqa: E501
+    CompressedTensorsW4A4Mxfp4MoEMethod,
+)
+from vllm.model_executor.layers.quantization.online import mxfp4 as online_mxfp4
+from vllm.model_executor.layers.quantization.quark import quark_moe
+from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
+from vllm.model_executor.models.utils import WeightsMapper
+from vllm.platforms import PlatformEnum, current_platform
+
+from mxfp4_linear import dequantize, load_model
+from mxfp4_linear.format import rotate_blocks, round_activations
+from mxfp4_linear.integrations.vllm.linear import MXFP4LinearKernel
+from mxfp4_linear.weights.dialects.rotation import sylvester_matrix
+from tests.checkpoints.helpers import CHECKPOINTS, ROOT, add_tokenizer, read_tensors
+from tests.engines import models
+from tests.engines.models import PROMPTS, assert_serves, divergence, edited_copy, served_layers
+from tests.engines.vllm_driver import running
+
+WEIGHT_ONLY = {"linear": {"activation": None}}
+
+
+class PlainKernel(registry.MxFp4LinearKernel):
+    """Stands where a GPU has vLLM's own kernels: on a CPU its registry is empty."""
+
+    @classmethod
+    def is_supported(cls, compute_capability=None):
+        return True, None
+
+    @classmethod
+    def can_implement(cls, config):
+        return True, None
+
+    def process_weights_after_loading(self, layer):
+        pass
+
+    def apply_weights(self, layer, x, bias=None):
+        inputs = round_activations(x) if self.config.activation_quant_key else x.float()
+        y = inputs @ dequantize(layer.weight.data, layer.weight_scale.data).T
+        return (y if bias is None else y + bias).to(x.dtype)
+
+
+@pytest.fixture
+def built_in_kernel(monkeypatch):
+    monkeypatch.setitem(registry._POSSIBLE_MXFP4_KERNELS, PlatformEnum.CPU, [PlainKernel])
+
+
+def new_layer(engine, prefix="model.layers.0.mlp.down_proj"):
+    config = engine.llm.llm_engine.vllm_config
+    with set_current_vllm_config(config):
+        return ReplicatedLinear(64, 64, quant_config=config.quant_config, prefix=prefix)
+
+
+@pytest.mark.parametrize("dialect", ["quark", "compressed-tensors", None])
+def test_our_kernel_is_chosen_ahead_of_the_built_in_ones_on_rocm_and_cuda(
+    llama, monkeypatch, dialect
+):
+    checkpoint = llama.converted(scheme="w4a4", dialect=dialect) if dialect else llama.source
+    with running(checkpoint) as engine:
+        for platform in (PlatformEnum.ROCM, PlatformEnum.CUDA):
+            built_in = list(registry._POSSIBLE_MXFP4_KERNELS[platform])
+            with monkeypatch.context() as patch:
+                patch.setattr(type(current_platform), "_enum", platform)
+                for kernel in built_in:
+                    patch.setattr(kernel, "is_supported", classmethod(lambda *_: (True, None)))
+                    patch.setattr(kernel, "can_implement", classmethod(lambda *_: (True, None)))
+                    patch.setattr(kernel, "__init__", lambda *_: None)
+                assert engine.served(new_layer(engine))
+                # Outside our configs, vLLM chooses as if we were not installed.
+                assert type(registry.init_mxfp4_linear_kernel()) in built_in
+            assert registry._POSSIBLE_MXFP4_KERNELS[platform] == built_in
+
+
+def test_vllm_may_be_told_to_use_its_own_kernel(llama, built_in_kernel, logged, monkeypatch):
+    monkeypatch.setattr("vllm.envs.VLLM_DISABLED_KERNELS", [MXFP4LinearKernel.__name__])
+    with running(llama.converted(scheme="w4a16")) as engine:
+        assert not served_layers(engine)
+    assert any("vLLM chose PlainKernel" in line for line in logged)
+    rotated = llama.converted(scheme="w4a16", rotate=True)
+    with pytest.raises(ValueError, match="which PlainKernel cannot do"), running(rotated):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("dialect", "scheme"), [("quark", "w4a16"), ("quark", "w4a4"), ("compressed-tensors", "w4a4")]
+)
+def test_stock_vllm_loads_what_convert_writes(llama, built_in_kernel, dialect, scheme):
+    checkpoint = llama.converted(scheme=scheme, dialect=dialect)
+    strict = {"enable_weights_track": True}
+    with running(checkpoint, quantization=None, model_loader_extra_config=strict) as engine:
+        assert type(engine.llm.llm_engine.vllm_config.quant_config).__module__.startswith("vllm.")
+        assert not served_layers(engine)
+        found = engine.next_logprobs(PROMPTS)
+    assert (
+        divergence(models.next_logprobs(load_model(checkpoint)), found) < models.TOLERANCE[scheme]
+    )
+
+
+def test_stock_vllm_reads_our_rotation(llama, built_in_kernel):
+    checkpoint = llama.converted(scheme="w4a4", rotate=True, ignore=["self_attn"])  # no bias
+    with pytest.MonkeyPatch.context() as patch:
+        rotate = lambda x, inplace: rotate_blocks(x).to(x.dtype)  # noqa: E731
+        patch.setattr("vllm._custom_ops.hadacore_transform", rotate)  # a CUDA kernel
+        with running(checkpoint, quantization=None) as engine:
+            found = engine.next_logprobs(PROMPTS)
+    assert (
+        divergence(models.next_logprobs(load_model(checkpoint)), found) < models.TOLERANCE["w4a4"]
+    )
+
+
+@pytest.mark.parametrize("name", ["quark-mixed-fp8attn", "ct-mixed-fp8attn"])
+def test_fp8_layers_stay_with_vllm(name):
+    checkpoint = CHECKPOINTS / name
+    with running(checkpoint) as engine:
+        assert "Fp8" in type(engine.model.model.layers[0].self_attn.qkv_proj.scheme).__name__
+        assert_serves(engine, checkpoint)
+
+
+def test_the_kv_cache_scales_stay_with_vllm():
+    with running(CHECKPOINTS / "quark-mxfp4-kvfp8") as engine:
+        methods = {type(getattr(m, "quant_method", None)).__name__ for m in engine.model.modules()}
+    assert "QuarkKVCacheMethod" in methods
+
+
+def test_a_quark_rotation_is_fused_too(llama, tmp_path):
+    rotated = llama.converted(scheme="w4a4", rotate=True)
+    matrix = sylvester_matrix().to(torch.int8)
+    with edited_copy(llama.converted(scheme="w4a4"), tmp_path / "quark") as (config, tensors):
+        config["algo_config"] = [{"name": "rotation", "online_r1_rotation": True}]
+        for name, tensor in read_tensors(rotated).items():
+            if name.endswith("rotation_input.weight"):
+                tensors[name.replace("rotation_input.weight", "input_rotation")] = matrix.clone()
+            else:
+                tensors[name.removesuffix("_packed")] = tensor
+    with running(tmp_path / "quark") as engine:
+        assert all(layer.input_hadamard_fused for layer in served_layers(engine).values())
+        assert_serves(engine, rotated)
+
+
+def test_vllms_own_options_choose_the_scheme_and_the_layers_of_a_float_checkpoint(llama):
+    with running(llama.source, quantization_config=WEIGHT_ONLY | {"ignore": ["*o_proj"]}) as engine:
+        assert_serves(engine, llama.converted(scheme="w4a16", ignore=["o_proj"]))
+
+
+def test_a_float_checkpoint_never_takes_its_full_size_in_memory(llama):
+    with running(llama.source) as engine:
+        assert new_layer(engine).weight.is_meta
+        for layer in served_layers(engine).values():
+            assert layer.weight.untyped_storage().nbytes() == layer.weight.numel()
+
+
+def test_the_scheme_variable_is_part_of_the_compile_cache_key(llama, monkeypatch):
+    factors = []
+    for scheme in ("w4a4", "w4a16"):
+        monkeypatch.setenv("MXFP4_LINEAR_SCHEME", scheme)
+        with running(llama.source) as engine:
+            worker_config = engine.llm.collective_rpc(lambda worker: worker.vllm_config)[0]
+            factors.append(worker_config.compile_factors())
+    assert factors[0] != factors[1]
+
+
+def test_a_config_reaches_a_worker_whole(llama):
+    with running(llama.converted(scheme="w4a16", rotate=True)) as engine:
+        config = engine.llm.llm_engine.vllm_config.quant_config
+    copy = pickle.loads(pickle.dumps(config))
+    assert type(copy) is type(config) and copy.rotation.rotation == config.rotation.rotation
+
+
+def test_a_rotation_follows_renamed_layers(llama):
+    with running(llama.converted(scheme="w4a16", rotate=True, ignore=["o_proj"])) as engine:
+        config = engine.llm.llm_engine.vllm_config.quant_config
+        config.apply_vllm_mapper(WeightsMapper(orig_to_new_prefix={"model.": "language_model."}))
+        assert not engine.served(new_layer(engine, "language_model.layers.0.self_attn.o_proj"))
+        assert new_layer(engine, "language_model.layers.0.mlp.down_proj").scheme.rotate
+
+
+def test_direct_reload_keeps_the_storage(llama, other_llama, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
+    options = {"scheme": "w4a16", "rotate": True}
+    with running(llama.converted(**options)) as engine:
+        addresses = models.addresses(engine)
+        engine.reload(other_llama.converted(**options))
+        assert models.addresses(engine) == addresses
+        assert_serves(engine, other_llama.converted(**options))
+
+
+def test_one_compiled_graph_serves_every_token_count(llama, monkeypatch, tmp_path):
+    checkpoint = llama.converted(scheme="w4a16", rotate=True)
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    monkeypatch.setenv("VLLM_CPU_CI_ENV", "1")  # trace, but spare a CPU the C++ compiler
+    options = {"enforce_eager": False, "kernel_config": {"enable_jit_warmup": False}}
+    prompts = [[7], [3, 9] * 8, [5, 11, 2] * 30]
+    with running(checkpoint, **options) as engine:
+        engine.next_logprobs([[1, 2, 3, 4]])
+        with torch.compiler.set_stance("fail_on_recompile"), torch.profiler.profile() as profile:
+            found = torch.cat([engine.next_logprobs([prompt]) for prompt in prompts])
+    # An eager call skips the op, so these calls came from the graph.
+    assert sum(event.name == "mxfp4_linear::linear" for event in profile.events()) == 8 * 3
+    expected = models.next_logprobs(load_model(checkpoint), prompts)
+    assert divergence(expected, found) < models.TOLERANCE["w4a16"]
+
+
+def test_the_example(llama, tmp_path, monkeypatch, capsys):
+    checkpoint = add_tokenizer(shutil.copytree(llama.source, tmp_path / "model"))
+    monkeypatch.setattr("sys.argv", ["example", str(checkpoint)])
+    with running(checkpoint, skip_tokenizer_init=False) as engine:
+        monkeypatch.setattr("vllm.LLM", start := Mock(return_value=engine.llm))
+        runpy.run_path(str(ROOT / "examples" / "generate_with_vllm.py"), run_name="__main__")
+    start.assert_called_once_with(str(checkpoint), quantization="mxfp4_linear")
+    assert capsys.readouterr().out.partition("Answer: ")[2].strip()
+
+
+def test_lora(llama, tmp_path):
+    checkpoint = llama.converted(scheme="w4a16")
+    torch.manual_seed(0)
+    targets = ["q_proj", "v_proj", "down_proj"]
+    adapter = LoraConfig(r=8, lora_alpha=16, target_modules=targets, init_lora_weights=False)
+    adapted = get_peft_model(load_model(checkpoint), adapter).bfloat16()
+    adapted.save_pretrained(tmp_path)
+    with running(checkpoint, enable_lora=True, max_lora_rank=8) as engine:
+        found = engine.next_logprobs(PROMPTS, lora_request=LoRARequest("a", 1, str(tmp_path)))
+        without = engine.next_logprobs(PROMPTS)
+    expected = models.next_logprobs(adapted)
+    assert divergence(expected, found) < models.TOLERANCE["w4a16"]
+    assert divergence(expected, without) > 100 * models.TOLERANCE["w4a16"]
+
+
+@pytest.fixture
+def moe_without_kernels(monkeypatch):
+    """vLLM's MoE methods create and load their weights on a CPU, but have no kernel to pack for."""
+    for module in (quark_moe, online_mxfp4):
+        no_backend = (Mxfp4MoeBackend.NONE, None)
+        monkeypatch.setattr(module, "select_mxfp4_moe_backend", Mock(return_value=no_backend))
+    for method in (quark_moe.QuarkOCP_MX_MoEMethod, CompressedTensorsW4A4Mxfp4MoEMethod):
+        monkeypatch.setattr(method, "process_weights_after_loading", lambda *_: None)
+
+
+def experts_of(engine):
+    (experts,) = (layer for layer in engine.model.modules() if isinstance(layer, RoutedExperts))
+    return experts
+
+
+@pytest.mark.parametrize(
+    ("options", "method"),
+    [
+        ({}, quark_moe.QuarkOCP_MX_MoEMethod),
+        ({"ignore": ["self_attn"]}, quark_moe.QuarkOCP_MX_MoEMethod),
+        ({"dialect": "compressed-tensors"}, CompressedTensorsW4A4Mxfp4MoEMethod),
+        (None, online_mxfp4.Mxfp4OnlineMoEMethod),
+    ],
+)
+def test_a_deepseek_checkpoint_loads_with_its_experts_left_to_vllm(
+    deepseek, moe_without_kernels, options, method
+):
+    converted = deepseek.converted(scheme="w4a4", **options or {})
+    with running(deepseek.source if options is None else converted) as engine:
+        assert type(experts_of(engine).quant_method) is method
+        models.assert_same_layers(engine, load_model(converted))
+
+
+def test_float_experts_that_vllm_cannot_quantize_here_are_announced(deepseek, logged, monkeypatch):
+    monkeypatch.setattr(UnquantizedFusedMoEMethod, "process_weights_after_loading", lambda *_: None)
+    with running(deepseek.source) as engine:
+        assert isinstance(experts_of(engine).quant_method, UnquantizedFusedMoEMethod)
+    assert any("leaves the MoE experts unquantized" in line for line in logged)
+
+
+@pytest.mark.parametrize("rotate", [False, True])
+def test_latent_attention_recovers_the_weight_that_it_folds(deepseek, moe_without_kernels, rotate):
+    checkpoint = deepseek.converted(scheme="w4a4", dialect="compressed-tensors", rotate=rotate)
+    with running(checkpoint) as engine:
+        layer = engine.model.model.layers[1].self_attn.kv_b_proj
+        found = get_and_maybe_dequant_weights(layer, torch.bfloat16).float()
+    weight = load_model(checkpoint).model.layers[1].self_attn.kv_b_proj.dequantize()
+    expected = rotate_blocks(weight) if rotate else weight
+    torch.testing.assert_close(found, expected, rtol=2**-7, atol=1e-6)

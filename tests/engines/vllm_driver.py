@@ -1,0 +1,90 @@
+"""The real vLLM engine in this process, and the command that starts its server."""
+
+import sys
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest import mock
+
+import torch
+from vllm import LLM, SamplingParams
+from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
+
+from mxfp4_linear.integrations.vllm import VLLM as ENGINE  # noqa: F401
+
+LOGGER = "vllm.mxfp4_linear"
+PLUGIN_LOADER = {
+    "module": "vllm.plugins",
+    "load_plugins": "load_general_plugins",
+    "baseline": "import vllm.engine.arg_utils",
+}
+SMALL = {
+    "max_model_len": 128,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 128,
+    "kv_cache_memory_bytes": 64 << 20,
+    "max_logprobs": -1,
+    "worker_extension_cls": "cpu_attention.Extension",
+}
+
+
+class Engine:
+    def __init__(self, checkpoint, quantization="mxfp4_linear", **options):
+        defaults = {
+            "enforce_eager": True,
+            "compilation_config": {"custom_ops": ["none"]},
+            "skip_tokenizer_init": True,
+            "enable_prefix_caching": False,
+        }
+        self.llm = LLM(str(checkpoint), quantization=quantization, **SMALL | defaults | options)
+
+    @property
+    def model(self):
+        return self.llm.apply_model(lambda model: model)[0]
+
+    def served(self, layer):
+        """Return our settings for one of the model's layers, or None if it is not ours."""
+        owner = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
+        return getattr(getattr(owner, "kernel", None), "served", None)
+
+    def next_logprobs(self, prompts, **options):
+        sampling = SamplingParams(temperature=0, max_tokens=1, logprobs=-1, detokenize=False)
+        requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+        outputs = self.llm.generate(requests, sampling, use_tqdm=False, **options)
+        tables = [output.outputs[0].logprobs[0] for output in outputs]
+        return torch.tensor([[table[i].logprob for i in range(len(table))] for table in tables])
+
+    def reload(self, checkpoint):
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_path": str(checkpoint)})
+
+
+@contextmanager
+def running(checkpoint, **options):
+    # vLLM collects garbage many times at each start, and a pass over its imports takes a second.
+    with ExitStack() as stack, mock.patch("gc.collect"):
+        stack.callback(destroy_distributed_environment)
+        stack.callback(destroy_model_parallel)
+        engine = Engine(checkpoint, **options)
+        try:
+            yield engine
+        finally:
+            engine.llm.llm_engine.engine_core.shutdown()
+
+
+def server_command(checkpoint, port):
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
+    return [
+        *(str(Path(sys.executable).with_name("vllm")), "serve", str(checkpoint)),
+        *("--quantization", "mxfp4_linear", "--host", "127.0.0.1", "--port", str(port)),
+        *("--enforce-eager", '--compilation-config={"custom_ops": ["none"]}', *options),
+    ]
+
+
+def server_environment(folder):
+    return {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+
+
+def ask_logprobs(server, prompt, vocabulary):
+    body = {"model": server.model, "prompt": prompt, "max_tokens": 1, "temperature": 0}
+    body |= {"logprobs": vocabulary, "return_tokens_as_token_ids": True}
+    (table,) = server.request("/v1/completions", body)["choices"][0]["logprobs"]["top_logprobs"]
+    return [table[f"token_id:{token}"] for token in range(vocabulary)]
