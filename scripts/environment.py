@@ -23,13 +23,14 @@ OLDEST_TORCH = (2, 11)
 OLDEST_TRITON = "triton==3.6.*"
 NVRTC = "nvidia-cuda-nvrtc==13.0.*"
 LLVM_PACKAGES = {"clang-22": "clang-22", "ld.lld-22": "lld-22", "llvm-objdump-22": "llvm-22"}
+HIPRTC_HEADER = Path("/usr/include/hip/hiprtc.h")
 
 
 def main(purpose: str) -> None:
     if sys.version_info < OLDEST_PYTHON:
         sys.exit("mxfp4_linear needs Python 3.11 or newer: run `make PYTHON=python3.11 ...`")
     if purpose == "test":
-        install_llvm()
+        install_system_packages()
     stamp = VENV / f".ready-{purpose}"
     settings = (ROOT / "pyproject.toml").read_bytes() + Path(__file__).read_bytes() + bytes(ROOT)
     digest = hashlib.sha256(settings).hexdigest()
@@ -83,9 +84,11 @@ def install_compilers() -> None:
         pip("install", "--quiet", NVRTC)
 
 
-def install_llvm() -> None:
-    """The gfx950 emulator disassembles with LLVM, which also builds the HIP kernels for it."""
+def install_system_packages() -> None:
+    """The gfx950 emulator needs LLVM, and the stand-in for HIP's runtime needs HIP's headers."""
     packages = [package for tool, package in LLVM_PACKAGES.items() if not shutil.which(tool)]
+    if not HIPRTC_HEADER.exists():
+        packages.append("libamdhip64-dev")
     if not packages:
         return
     install = ["apt-get", "install", "-y", "-qq", "--no-install-recommends", *packages]
@@ -94,7 +97,7 @@ def install_llvm() -> None:
         if subprocess.run(install, check=False).returncode == 0:
             return
     sys.exit(
-        f"The tests need LLVM 22, with {', '.join(LLVM_PACKAGES)} on PATH. On Debian or Ubuntu:\n"
+        f"The tests need LLVM 22 ({', '.join(LLVM_PACKAGES)}) and HIP's headers. On Debian:\n"
         f"    sudo apt-get update && sudo apt-get install {' '.join(packages)}"
     )
 
