@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from mxfp4_linear import MXFP4Linear
+from mxfp4_linear import MXFP4Linear, quantize
+from mxfp4_linear.benchmarking import aiter_peer
 from mxfp4_linear.kernels import aiter
 from mxfp4_linear.kernels.problem import MI355X, TOKEN_BUCKETS, Problem, Unsupported
+from mxfp4_linear.weights import preshuffle_scales
 from mxfp4_linear.weights.packed import PackedWeight
 from tests import oracle
 from tests.dispatch import aiter_stand_in
@@ -93,6 +95,26 @@ def test_pypis_unrelated_aiter_is_neither_mistaken_nor_imported(tmp_path, monkey
     assert "amd-aiter" in aiter.missing(MI355X)
     (tmp_path / "aiter/ops/gemm_op_a4w4.py").touch()
     assert aiter.missing(MI355X) is None
+
+
+def test_the_bench_peer_is_within_its_tolerance_under_aiters_scale_rule(mi355x, installed_aiter):
+    def quantize_rounding_up(x, shuffle):
+        codes, scales = quantize(x, "rceil")
+        return codes.view(torch.float4_e2m1fn_x2), preshuffle_scales(scales)
+
+    def gemm_a4w4(A, B, **others):
+        out = torch.empty(64, len(B), dtype=torch.bfloat16)
+        name = aiter.AiterPlan(32, 128).kernel_name
+        aiter_stand_in.gemm_a4w4_asm(A, B, out=out, kernelName=name, log2_k_split=0, **others)
+        return out[: len(A)]
+
+    installed_aiter.per_1x32_f4_quant_hip = quantize_rounding_up
+    installed_aiter.gemm_a4w4 = gemm_a4w4
+    x = torch.randn(60, 480, generator=torch.Generator().manual_seed(0)).bfloat16()
+    weight = oracle.random_weight(500, 480)
+    exact = oracle.round_to_mxfp4(x) @ oracle.decode(*weight).T
+    errors = (aiter_peer.build(x, *weight, copies=2)[1]() - exact).norm(dim=1) / exact.norm(dim=1)
+    assert aiter_peer.TOLERANCE / 4 < errors.max() < aiter_peer.TOLERANCE
 
 
 @needs_checkout

@@ -88,10 +88,12 @@ def estimated_clocks(problem: Problem, plan: HipPlan) -> float:
     workgroups = plan.splits * plan.row_groups(problem.n) * plan.token_groups(problem.tokens)
     turns = ceil_div(workgroups, units)
     length = min(plan.split(problem.k).length, problem.k)
+    tokens = min(plan.tokens, problem.tokens)
 
-    loaded_bytes = length * (plan.rows * _WEIGHT_BYTES + 2 * min(plan.tokens, problem.tokens))
+    loaded_bytes = length * (plan.rows * _WEIGHT_BYTES + 2 * tokens)
     loading = max(
-        turns * loaded_bytes / _CACHE_BYTES_A_CLOCK,
+        # The CUs share their L2, so the average one counts as much as the busiest.
+        (turns + max(workgroups / units, 1)) / 2 * loaded_bytes / _CACHE_BYTES_A_CLOCK,
         problem.n * problem.k * _WEIGHT_BYTES / (units * _MEMORY_BYTES_A_CLOCK),
     )
     exchange_instructions = 60 + plan.tile * plan.rows // 32
@@ -101,4 +103,6 @@ def estimated_clocks(problem: Problem, plan: HipPlan) -> float:
     waiting = ceil_div(turns, resident_workgroups) * rounds / plan.depth * _MEMORY_LATENCY
     # The three overlap, but never perfectly.
     parts = (loading, issuing, waiting)
-    return (3 * max(parts) + sum(parts)) / 4 + (plan.splits > 1) * _SPLIT_LATENCY
+    partial_bytes = plan.splits * tokens * plan.rows * 4  # all read by the last to arrive
+    adding_splits = _SPLIT_LATENCY + partial_bytes / _CACHE_BYTES_A_CLOCK if plan.splits > 1 else 0
+    return (3 * max(parts) + sum(parts)) / 4 + adding_splits
