@@ -22,6 +22,7 @@ _HIP_MOST_TOKENS = 256
 _HIP_MOST_PRODUCTS = 5 << 28
 # Up to here vLLM too prefers Triton's kernels to aiter's assembly.
 _AITER_ABOVE_TOKENS = 64
+_CUDA_DECODE_TOKENS = 32
 
 
 def backend_module(name: str) -> Backend:
@@ -33,7 +34,7 @@ def backend_module(name: str) -> Backend:
 def ranked_backends(problem: Problem) -> list[str]:
     """List the backends worth trying for a problem, the fastest first."""
     if problem.architecture.is_nvidia:
-        return [name for name in ("cuda", "triton", "reference") if name in BACKENDS]
+        return ["cuda"] * (_suits_cuda(problem) and "cuda" in BACKENDS) + ["triton", "reference"]
     if not problem.architecture.is_amd:
         return ["reference"]
     specialist = "hip" if _suits_one_launch(problem) else "aiter"
@@ -41,6 +42,12 @@ def ranked_backends(problem: Problem) -> list[str]:
     if is_wanted and refusal(specialist, problem) is None:
         return [specialist, "triton", "reference"]
     return ["triton", "reference"]
+
+
+def _suits_cuda(problem: Problem) -> bool:
+    """Its kernels are made for Hopper. Only the one for decode also runs on Ampere and Ada."""
+    capability = problem.architecture.capability
+    return capability == 90 or (80 <= capability < 90 and problem.tokens <= _CUDA_DECODE_TOKENS)
 
 
 def _suits_one_launch(problem: Problem) -> bool:

@@ -24,7 +24,7 @@ MOST_SPLITS = 8
 
 MOST_LDS_BYTES = 64 * 1024
 _RING_REGISTERS = 72  # with the sums, most plans then stay within 128: four waves to a SIMD
-_OTHER_REGISTERS = 16
+_OTHER_REGISTERS = 20
 _SIMD_REGISTERS = 512
 _UNIT_LDS_BYTES = 160 * 1024
 _SIMDS = 4
