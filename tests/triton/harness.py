@@ -9,12 +9,13 @@ import torch
 
 from mxfp4_linear.format import quantize
 from mxfp4_linear.kernels import triton as backend
-from mxfp4_linear.kernels.problem import TOKEN_BUCKETS, Problem, token_bucket
+from mxfp4_linear.kernels.problem import TOKEN_BUCKETS, Architecture, Problem, token_bucket
 from mxfp4_linear.kernels.triton.plans import TritonPlan
 from mxfp4_linear.weights.layout import pad_to_multiples, preshuffle_scales
 from mxfp4_linear.weights.packed import PackedWeight
 from tests import oracle
 
+B200 = Architecture("sm_100", 148)
 BENCHMARK_SHAPES = [
     (4, 2880, 512),
     (16, 2112, 7168),
@@ -41,6 +42,11 @@ class Variant(NamedTuple):
     plan: TritonPlan
     one_tile_row: bool = False
 
+    @classmethod
+    def of(cls, problem, plan):
+        fewest_splits = replace(plan, splits=min(plan.splits, 2))
+        return cls(problem.scheme, fewest_splits, problem.tokens <= plan.block_m)
+
     def __str__(self):
         plan = self.plan
         words = [self.scheme, plan.operands, "staged" if plan.staged else "fused"]
@@ -62,12 +68,8 @@ def every_problem(architecture):
 
 @functools.cache
 def dispatched_variants(architecture):
-    variants = set()
-    for problem in every_problem(architecture):
-        plan = backend.plan(problem)
-        plan = replace(plan, splits=min(plan.splits, 2))
-        variants.add(Variant(problem.scheme, plan, problem.tokens <= plan.block_m))
-    return sorted(variants, key=str)
+    problems = every_problem(architecture)
+    return sorted({Variant.of(problem, backend.plan(problem)) for problem in problems}, key=str)
 
 
 def make_variant(scheme, operands, staged, tile, reduction="none", splits=3):

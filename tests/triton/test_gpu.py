@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from mxfp4_linear import MXFP4Linear
-from mxfp4_linear.kernels import execute, workspace
 from mxfp4_linear.kernels import triton as backend
+from mxfp4_linear.kernels import workspace
 from mxfp4_linear.kernels.problem import H100, Problem, architecture_of
 from mxfp4_linear.weights.packed import PackedWeight
 from tests import oracle
@@ -55,8 +55,7 @@ def test_quantize_kernel_rounds_every_value_like_the_reference(architecture, dty
 
 @pytest.mark.parametrize("scheme", ["w4a4", "w4a16"])
 @pytest.mark.parametrize("shape", [*harness.BENCHMARK_SHAPES, (1000, 4096, 4096)], ids=str)
-def test_benchmark_shapes_through_the_layer(monkeypatch, shape, scheme):
-    monkeypatch.setenv(execute.BACKEND_VARIABLE, "triton")
+def test_benchmark_shapes_through_the_layer(triton_backend, shape, scheme):
     m, n, k = shape
     packed, scales = oracle.random_weight(n, k, device="cuda")
     x = oracle.random_input(m, k, device="cuda")

@@ -12,6 +12,7 @@ from typing import cast
 
 import torch
 
+from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.kernels.binary import Binary
 from mxfp4_linear.kernels.problem import Architecture, Launcher, Plan, Problem
 from mxfp4_linear.kernels.triton import plans
@@ -33,11 +34,8 @@ def candidates(problem: Problem) -> list[Plan]:
 def missing(architecture: Architecture) -> str | None:
     if not (architecture.is_amd or architecture.is_nvidia):
         return f"Triton's kernels need an AMD or NVIDIA GPU, not {architecture.name}"
-    if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed; install the build that belongs to your torch"
-    version = importlib.import_module("triton").__version__
-    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
-        return f"Triton {version} is older than 3.6; install torch 2.11 or newer with its Triton"
+    if lacking := _missing_compiler():
+        return lacking
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs a C compiler to launch kernels; install gcc or clang, or set CC"
     return None
@@ -51,6 +49,8 @@ def prepare(problem: Problem, plan: Plan, device: torch.device) -> Launcher:
 
 def binaries(problem: Problem, plan: Plan) -> list[Binary]:
     """Compile the kernels that a call launches, in order. This needs no GPU."""
+    if lacking := _missing_compiler():
+        raise MXFP4Error(lacking)
     from mxfp4_linear.kernels.triton import launch
 
     return launch.binaries(problem, cast(TritonPlan, plan))
@@ -68,3 +68,15 @@ def prepare_quantize(
 
     quantize = launch.Quantizer(problem, device, SCALE_ROW_MULTIPLE)
     return lambda x: quantize(x)[:2]
+
+
+def _missing_compiler() -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return (
+            "Triton is not installed; a GPU build of torch brings its own, "
+            "and beside a CPU build `pip install triton` will do"
+        )
+    version = importlib.import_module("triton").__version__
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
+        return f"Triton {version} is older than 3.6; install torch 2.11 or newer with its Triton"
+    return None

@@ -38,7 +38,7 @@ class Kernel:
     spec: object
     warps: int
     stages: int = 1
-    matrix_size: int = 0  # of AMD's matrix instructions: 16, 32, or 0 for Triton's choice
+    waves_per_simd: int = 0  # on AMD, the occupancy to compile for; 0 leaves it open
 
     @property
     def threads(self) -> int:
@@ -100,5 +100,6 @@ def _options(kernel: Kernel) -> Mapping[str, object]:
     # Fusing a multiplication with an addition would change the bits that get quantized.
     options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": False}
     if kernel.architecture.is_amd:
-        options["matrix_instr_nonkdim"] = kernel.matrix_size
+        options["matrix_instr_nonkdim"] = 16  # the instruction that the layout is made for
+        options["waves_per_eu"] = kernel.waves_per_simd
     return options

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from mxfp4_linear.kernels.triton import tiles
+from mxfp4_linear.kernels.triton.bits import skip_rows
 from mxfp4_linear.kernels.triton.tiles import Tile
 
 
@@ -26,7 +27,7 @@ def finish(
         padded_n: tl.constexpr = (spec.n + spec.block_n - 1) // spec.block_n * spec.block_n
         token_stride: tl.constexpr = spec.splits * padded_n
         rows, columns = tl.arange(0, spec.block_m)[:, None], tl.arange(0, spec.block_n)
-        partials += tile.first_token * token_stride + tile.first_output
+        partials = skip_rows(partials, tile.first_token, token_stride) + tile.first_output
         targets = partials + tile.split * padded_n + (rows * token_stride + columns)
         # Another XCD may read these, so they are written through to memory at once.
         tl.store(targets, sums, mask=rows <= tile.last_token, cache_modifier=".wt")
@@ -87,6 +88,6 @@ def _store_output(
     rows, columns = tl.arange(0, spec.block_m)[:, None], tl.arange(0, spec.block_n)
     is_output = rows <= tile.last_token
     if spec.n % spec.block_n:
-        is_output &= tile.first_output.to(tl.int32) + columns < spec.n
-    y += tile.first_token * spec.n + tile.first_output
+        is_output &= tile.first_output + columns < spec.n
+    y = skip_rows(y, tile.first_token, spec.n) + tile.first_output
     tl.store(y + (rows * spec.n + columns), sums.to(y.dtype.element_ty), mask=is_output)

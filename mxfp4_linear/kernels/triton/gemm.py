@@ -1,6 +1,6 @@
 """The GEMM kernel. A workgroup sums one tile of the output over one split of K.
 
-The main loop is one `tl.dot_scaled` a step. On gfx950, FP4 by FP4 is a matrix instruction, exact
+On gfx950, FP4 by FP4 is a matrix instruction, exact
 for every scale. Everything else decodes the weights to 16-bit floats, which hold only some scales,
 so each row's scales are first shifted into that range. A tile that still does not fit, which takes
 scales more than 2^24 apart in one row, is summed again in float32.
@@ -11,10 +11,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from mxfp4_linear.kernels.triton import activations, epilogue, tiles, weights
-from mxfp4_linear.kernels.triton.activations import BLOCK, NON_FINITE, TINY
+from mxfp4_linear.kernels.triton import activations, decode, epilogue, quantize, tiles, weights
+from mxfp4_linear.kernels.triton.bits import BLOCK, as_words, skip_rows
+from mxfp4_linear.kernels.triton.rounding import NON_FINITE, TINY
 from mxfp4_linear.kernels.triton.tiles import Tile
-from mxfp4_linear.kernels.triton.weights import HEADROOM, SCALE_K, SCALE_ROWS
+from mxfp4_linear.kernels.triton.weights import SCALE_K, SCALE_ROWS
 
 _MARKS_PER_LOAD = tl.constexpr(16)
 
@@ -43,20 +44,22 @@ def mxfp4_gemm(
     spec: tl.constexpr,
 ) -> None:
     tile = tiles.locate(tokens, spec)
-    x += tile.first_token * spec.input.k
+    x = skip_rows(x, tile.first_token, spec.input.k)
     weight = _operand_at(codes, scales, tile.first_output, spec)
 
     decodes: tl.constexpr = not (spec.fp4_operands and spec.input.fp4_hardware)
     decoded_type: tl.constexpr = tl.bfloat16 if spec.input.round_to_fp4 else x.dtype.element_ty
     if decodes:
         row_ranges += 2 * tile.first_output
-        shifts, is_wide = weights.scale_shifts(
+        shifts, is_wide = decode.scale_shifts(
             row_ranges, tiles.output_rows(tile, spec), decoded_type
         )
     else:
         shifts = None
 
-    if not spec.fp4_operands:
+    if not spec.fp4_operands and spec.input.fp4_hardware:
+        sums = _sum_floats_on_gfx950(x, weight, shifts, tile, spec)
+    elif not spec.fp4_operands:
         sums = _sum_floats(x, weight, shifts, tile, spec)
     elif staged_codes is None:
         sums, marks = _sum_quantizing(x, weight, shifts, tile, spec)
@@ -66,7 +69,7 @@ def mxfp4_gemm(
         marks = _load_marks(staged_marks, tile, spec)
 
     if decodes:
-        sums = weights.undo_shifts(sums, shifts)
+        sums = decode.undo_shifts(sums, shifts)
         misfits = tl.sum(is_wide.to(tl.int32))
         if spec.fp4_operands:
             misfits += tl.sum((marks == TINY).to(tl.int32))
@@ -76,6 +79,22 @@ def mxfp4_gemm(
         # Scale byte 255 means NaN, but that the hardware honours it is not established.
         sums = tl.where(marks[:, None] == NON_FINITE, float("nan"), sums)
     epilogue.finish(sums, bias, y, partials, counters, tile, spec)
+
+
+@triton.jit
+def _sum_floats_on_gfx950(
+    x: tl.tensor, weight: Operand, shifts: tl.tensor, tile: Tile, spec: tl.constexpr
+) -> tl.tensor:
+    rows = tiles.token_rows(tile, spec)
+    sums = tl.zeros((spec.block_m, spec.block_n), tl.float32)
+    for start in range(tile.start, tile.stop, spec.block_k):
+        inputs = activations.load_in_lane_order(x, rows, start, spec.block_k, spec.input)
+        words = weights.load_codes(as_words(weight.codes), tile.last_output, start, spec)
+        scales = weights.load_scales_by_lane(weight.scales, tile.last_output, start, spec)
+        scales = decode.shift_scales(scales, shifts, inputs.dtype)
+        values = activations.lane_order(decode.on_gfx950(words, scales, inputs.dtype))
+        sums = tl.dot(inputs, values.T, sums)
+    return sums
 
 
 @triton.jit
@@ -103,9 +122,10 @@ def _sum_quantizing(
     sums = tl.zeros((spec.block_m, spec.block_n), tl.float32)
     marks = tl.zeros((spec.block_m, spec.block_k // BLOCK), tl.int32)
     for start in range(tile.start, tile.stop, spec.block_k):
-        values = activations.load_blocks(x, rows, start, spec.block_k, spec.input)
+        # Loads return in order, so the activations go first and are encoded while weights arrive.
+        blocks = quantize.load(x, rows, start, spec.block_k, spec.input)
         codes, scales = _load_weight(weight, shifts, tl.bfloat16, start, tile, spec)
-        input_codes, input_scales, new_marks = activations.quantize(values, spec.input)
+        input_codes, input_scales, new_marks = quantize.encode(blocks, spec.input)
         marks = tl.maximum(marks, new_marks)
         sums = _dot_fp4(input_codes, input_scales, codes, scales, sums)
     return sums, tl.max(marks, 1)
@@ -120,7 +140,7 @@ def _sum_staged(
     sums = tl.zeros((spec.block_m, spec.block_n), tl.float32)
     for start in range(tile.start, tile.stop, spec.block_k):
         input_codes = tl.load(staged.codes + tl.multiple_of(start // 2, 16) + offsets)
-        input_scales = weights.load_scales(
+        input_scales = weights.load_scale_tiles(
             staged.scales, tile.last_token, start, spec.block_m, spec
         )
         codes, scales = _load_weight(weight, shifts, tl.bfloat16, start, tile, spec)
@@ -136,11 +156,11 @@ def _sum_in_float32(x: tl.tensor, weight: Operand, tile: Tile, spec: tl.constexp
     sums = tl.zeros((spec.block_m, spec.block_n), tl.float32)
     for start in tl.range(tile.start, tl.minimum(tile.stop, spec.input.k), BLOCK, num_stages=1):
         inputs = activations.load_floats(x, token_rows, start, BLOCK, spec.input)
-        quarters = weights.decode_quarters(
+        quarters = decode.quarters(
             weight.codes, weight.scales, output_rows, start // BLOCK, spec.input.padded_k
         )
         sums = tl.dot(inputs.to(tl.float32), quarters, sums, input_precision=precision)
-    return sums * HEADROOM
+    return sums * decode.HEADROOM
 
 
 @triton.jit
@@ -148,7 +168,10 @@ def _operand_at(
     codes: tl.tensor, scales: tl.tensor, first_row: tl.tensor, spec: tl.constexpr
 ) -> Operand:
     padded_k: tl.constexpr = spec.input.padded_k
-    return Operand(codes + first_row * (padded_k // 2), scales + first_row // SCALE_ROWS * padded_k)
+    return Operand(
+        skip_rows(codes, first_row, padded_k // 2),
+        skip_rows(scales, first_row // SCALE_ROWS, padded_k),
+    )
 
 
 @triton.jit
@@ -161,10 +184,15 @@ def _load_weight(
     spec: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     codes = weights.load_codes(weight.codes, tile.last_output, start, spec)
-    scales = weights.load_scales(weight.scales, tile.last_output, start, spec.block_n, spec)
+    if spec.fp4_operands and spec.block_m >= SCALE_ROWS:
+        scales = weights.load_scale_tiles(
+            weight.scales, tile.last_output, start, spec.block_n, spec
+        )
+    else:
+        scales = weights.load_scales_by_lane(weight.scales, tile.last_output, start, spec)
     if shifts is not None:
-        scales = weights.shift_scales(scales, shifts, decoded_type)
-    return codes, scales
+        scales = decode.shift_scales(scales, shifts, decoded_type)
+    return codes.reshape(spec.block_n, spec.block_k // 2).T, scales
 
 
 @triton.jit
@@ -184,7 +212,9 @@ def _dot_fp4(
 def _load_marks(staged_marks: tl.tensor, tile: Tile, spec: tl.constexpr) -> tl.tensor:
     """Return each token's mark over this split of K."""
     k_tiles: tl.constexpr = spec.input.padded_k // SCALE_K
-    row_starts = staged_marks + tile.first_token * k_tiles + tiles.token_rows(tile, spec) * k_tiles
+    row_starts = (
+        skip_rows(staged_marks, tile.first_token, k_tiles) + tiles.token_rows(tile, spec) * k_tiles
+    )
     last = (tile.stop - 1) // SCALE_K
     marks = tl.zeros((spec.block_m, _MARKS_PER_LOAD), tl.uint8)
     for first in tl.range(tile.start // SCALE_K, last + 1, _MARKS_PER_LOAD, num_stages=1):

@@ -32,7 +32,7 @@ class Step(NamedTuple):
 class Quantized(NamedTuple):
     codes: torch.Tensor  # [M, (K up to 256) / 2]
     scales: torch.Tensor  # [M up to 32 or more, (K up to 256) / 32], preshuffled
-    marks: torch.Tensor  # [M, (K up to 256) / 256], as in activations.py
+    marks: torch.Tensor  # [M, (K up to 256) / 256], as in rounding.py
 
 
 class Quantizer:
@@ -170,9 +170,10 @@ def _gemm_step(problem: Problem, plan: TritonPlan) -> Step:
         partials=torch.float32 if plan.splits > 1 else None,
         counters=torch.int32 if spec.last_arriver else None,
     )
-    matrix_size = 32 if plan.block_m >= 128 else 16
+    # Given all 512 registers, LLVM moves a large tile's sums through AGPRs in every step.
+    waves = 2 if plan.block_m >= 32 else 0
     kernel = Kernel(
-        gemm.mxfp4_gemm, problem.architecture, types, spec, plan.warps, plan.stages, matrix_size
+        gemm.mxfp4_gemm, problem.architecture, types, spec, plan.warps, plan.stages, waves
     )
     per_tile_row = ceil_div(problem.n, plan.block_n) * plan.splits
     return Step(kernel, lambda tokens: ceil_div(tokens, plan.block_m) * per_tile_row)

@@ -14,7 +14,6 @@ from mxfp4_linear.weights.packed import K_MULTIPLE
 MOST_SPLITS = 16
 # A split costs a round trip to memory, which fewer columns than this do not repay.
 _SHORTEST_SPLIT = 1024
-_ENOUGH_OF_THE_GPU = 0.75
 # Up to this many partial sums in a tile, its last arriver adds them sooner than a launch starts.
 _MOST_SUMS_FOR_ONE_WORKGROUP = 16 * 1024
 # Offsets inside a tile of up to 256 rows must fit 32 bits.
@@ -47,20 +46,19 @@ class TileShape(NamedTuple):
 
 # Each list is in order of preference, which is from the most reuse to the most workgroups.
 _GFX950_QUANTIZING = (
-    TileShape(16, 128, 256),
+    TileShape(16, 128, 512),
     TileShape(16, 64, 512, may_split=True),
     TileShape(16, 64, 256, may_split=True),
     TileShape(8, 64, 512, may_split=True),
-    TileShape(16, 32, 512),
 )
 _GFX950_STAGED = (
     TileShape(256, 256, 256, warps=8),
     TileShape(128, 128, 256),
-    TileShape(64, 64, 256, may_split=True),
-    TileShape(32, 64, 256),
+    TileShape(64, 64, 256),
+    TileShape(32, 64, 256, may_split=True),
 )
 _GFX950_FLOAT = (
-    TileShape(128, 256, 128, warps=8),
+    TileShape(64, 256, 128),
     TileShape(64, 128, 128, may_split=True),
     TileShape(32, 64, 256, may_split=True),
     TileShape(16, 64, 512, may_split=True),
@@ -76,18 +74,14 @@ _BLACKWELL_STAGED = (TileShape(128, 128, 256, warps=8, may_split=True),)
 
 
 def choose(problem: Problem) -> TritonPlan:
-    """Take the first tile that fills the GPU, splitting K only if none does so without."""
+    """Take the first tile that fills the GPU, or else the one that comes nearest."""
     _check_supported(problem)
     operands, staged = _method(problem)
-    shapes = _fitting_shapes(problem, operands, staged)
-    whole = [_plan(problem, operands, staged, shape, most_splits=1) for shape in shapes]
-    split = [
+    plans = [
         _plan(problem, operands, staged, shape, _useful_splits(problem, shape))
-        for shape in shapes
-        if shape.may_split
+        for shape in _fitting_shapes(problem, operands, staged)
     ]
-    enough = _ENOUGH_OF_THE_GPU * problem.architecture.compute_units
-    return max(whole + split, key=lambda plan: min(workgroups(problem, plan), enough))
+    return max(plans, key=lambda plan: min(workgroups(problem, plan), _enough_workgroups(problem)))
 
 
 def alternatives(problem: Problem) -> list[TritonPlan]:
@@ -95,7 +89,7 @@ def alternatives(problem: Problem) -> list[TritonPlan]:
     plans = [choose(problem)]
     for operands, staged in _methods_worth_timing(problem):
         for shape in _fitting_shapes(problem, operands, staged):
-            useful = _useful_splits(problem, shape) if shape.may_split else 1
+            useful = _useful_splits(problem, shape)
             for most_splits in (1, useful, 2 * useful if useful > 1 else 1):
                 plans.append(_plan(problem, operands, staged, shape, most_splits))
     return list(dict.fromkeys(plans))
@@ -158,10 +152,7 @@ def _fitting_shapes(problem: Problem, operands: str, staged: bool) -> list[TileS
     family = _family(problem.architecture, operands, staged)
     shapes = [shape for shape in family if padded_k(problem) % shape.k == 0]
     tallest = max(2 * problem.tokens - 1, min(shape.m for shape in shapes))
-    if problem.tokens > 8:
-        return [shape for shape in shapes if 16 <= shape.m <= tallest]
-    # Tiles of 8 halve the work of quantizing, so they go first.
-    return sorted((shape for shape in shapes if shape.m <= max(tallest, 16)), key=lambda s: s.m)
+    return [shape for shape in shapes if shape.m <= tallest]
 
 
 def _family(architecture: Architecture, operands: str, staged: bool) -> tuple[TileShape, ...]:
@@ -172,9 +163,19 @@ def _family(architecture: Architecture, operands: str, staged: bool) -> tuple[Ti
     return _GFX950_STAGED if staged else _GFX950_QUANTIZING
 
 
+def _enough_workgroups(problem: Problem) -> int:
+    return ceil_div(3 * problem.architecture.compute_units, 4)
+
+
 def _useful_splits(problem: Problem, shape: TileShape) -> int:
+    """Aim at one workgroup for each compute unit, and at no fewer than three for every four."""
+    if not shape.may_split:
+        return 1
     tiles = ceil_div(problem.tokens, shape.m) * ceil_div(problem.n, shape.n)
-    return min(problem.architecture.compute_units // tiles, padded_k(problem) // _SHORTEST_SPLIT)
+    filling = max(
+        problem.architecture.compute_units // tiles, ceil_div(_enough_workgroups(problem), tiles)
+    )
+    return min(filling, padded_k(problem) // _SHORTEST_SPLIT)
 
 
 def _plan(

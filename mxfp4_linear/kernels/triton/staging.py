@@ -6,8 +6,8 @@ A workgroup takes one scale tile, 32 tokens by 256 columns.
 import triton
 import triton.language as tl
 
-from mxfp4_linear.kernels.triton import activations
-from mxfp4_linear.kernels.triton.activations import BLOCK
+from mxfp4_linear.kernels.triton import activations, quantize
+from mxfp4_linear.kernels.triton.bits import BLOCK
 from mxfp4_linear.kernels.triton.weights import (
     SCALE_K,
     SCALE_ROWS,
@@ -27,10 +27,12 @@ def mxfp4_quantize(
 ) -> None:
     """Write codes [M, K/2], shuffled scales, and marks [M, K/256], with zeros as padding."""
     first_token, rows, is_token, start = _locate(tokens, spec)
-    values = activations.load_blocks(x + first_token * spec.k, rows, start, SCALE_K, spec)
+    blocks = quantize.load(x + first_token * spec.k, rows, start, SCALE_K, spec)
+    tile_codes, tile_scales, tile_marks = quantize.encode(blocks, spec)
     is_block = start + tl.arange(0, SCALE_K // BLOCK) * BLOCK < spec.k
-    values = tl.where((is_token[:, None] & is_block)[:, :, None], values, 0)
-    tile_codes, tile_scales, tile_marks = activations.quantize(values, spec)
+    tile_scales = tl.where(is_token[:, None] & is_block, tile_scales, 0)
+    if spec.k < spec.padded_k:
+        tile_codes = tl.where(start + 2 * tl.arange(0, SCALE_K // 2) < spec.k, tile_codes, 0)
 
     row_bytes: tl.constexpr = spec.padded_k // 2
     codes += first_token * row_bytes + start // 2

@@ -9,8 +9,6 @@ _GROUP_ROWS = tl.constexpr(4)
 
 
 class Tile(NamedTuple):
-    """Tiles start at 64-bit offsets. Offsets inside a tile fit 32 bits."""
-
     number: tl.tensor
     first_token: tl.tensor
     first_output: tl.tensor
@@ -40,11 +38,16 @@ def locate(tokens: tl.tensor, spec: tl.constexpr) -> Tile:
     stop = start + spec.split_length
     if spec.splits * spec.split_length > spec.input.padded_k:
         stop = tl.minimum(stop, spec.input.padded_k)
+    last_token = tl.minimum(spec.block_m, tokens - first_token) - 1
+    # Offsets that are known not to be negative get AMD's cheaper buffer loads.
+    tl.assume(last_token >= 0)
+    tl.assume(last_output >= 0)
+    tl.assume(start >= 0)
     return Tile(
         number=number,
-        first_token=first_token.to(tl.int64),
-        first_output=first_output.to(tl.int64),
-        last_token=tl.minimum(spec.block_m, tokens - first_token) - 1,
+        first_token=first_token,
+        first_output=first_output,
+        last_token=last_token,
         last_output=last_output,
         split=split,
         start=start,

@@ -1,0 +1,8 @@
+import pytest
+
+from mxfp4_linear.kernels.execute import BACKEND_VARIABLE
+
+
+@pytest.fixture
+def triton_backend(monkeypatch):
+    monkeypatch.setenv(BACKEND_VARIABLE, "triton")

@@ -1,0 +1,86 @@
+import re
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from mxfp4_linear import MXFP4Linear
+from mxfp4_linear.cli import build_app
+from mxfp4_linear.errors import MXFP4Error
+from mxfp4_linear.kernels import triton as backend
+from mxfp4_linear.kernels.binary import resources_of
+from mxfp4_linear.kernels.problem import MI355X, Problem
+from mxfp4_linear.kernels.triton import compiler, launch
+from tests import oracle
+from tests.emulator import CodeObject, emulate
+
+
+def run(options, out):
+    arguments = ["compile", *options.split(), "--out", str(out)]
+    return CliRunner().invoke(build_app(), arguments, catch_exceptions=False).output
+
+
+def test_it_writes_the_code_that_the_call_launches(tmp_path, triton_backend):
+    printed = run("--target gfx950 --backend triton --shape 97x100x384", tmp_path / "new" / "out")
+    with emulate() as device:
+        MXFP4Linear.from_packed(*oracle.random_weight(100, 384))(torch.ones(97, 384).bfloat16())
+    assert "plan: triton (operands=fp4, staged=True" in printed
+    paths = re.findall(r"\S+\.hsaco", printed)
+    assert sorted(paths) == sorted(map(str, (tmp_path / "new" / "out").iterdir()))
+    for path, launched in zip(paths, device.launches, strict=True):
+        code = CodeObject((tmp_path / path).read_bytes())
+        assert code.lines == launched.code.lines
+        assert f"{launched.workgroups} workgroups of 256 threads" in printed
+        registers = code.metadata[".vgpr_count"], code.metadata[".sgpr_count"]
+        assert "registers  {} vector, {} scalar".format(*registers) in printed
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--target gfx942 --scheme w4a16 --bias --shape 16x4096x4096", "on 304 CUs"),
+        ("--backend hip --shape 16x2112x7168", "plan: hip"),
+    ],
+)
+def test_other_targets_and_backends(tmp_path, options, expected):
+    printed = run(options, tmp_path)
+    assert expected in printed
+    assert "spills     0 registers" in printed
+    (path,) = tmp_path.iterdir()
+    assert path.read_bytes().startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("shape", [(16, 2112, 7168), (256, 3072, 1536)], ids=str)
+def test_occupancy_is_the_compilers_own_figure(shape):
+    problem = Problem(MI355X, "w4a4", *shape)
+    plan = backend.plan(problem)
+    steps = launch.steps_of(problem, plan).values()
+    for binary, step in zip(backend.binaries(problem, plan), steps, strict=True):
+        listing = compiler.compile_kernel(step.kernel).asm["amdgcn"]
+        expected = int(re.search(r"; Occupancy: (\d+)", listing)[1])
+        assert resources_of(binary, "gfx950").waves_per_simd == expected
+        crowded = binary._replace(dynamic_lds=100_000)
+        assert resources_of(crowded, "gfx950").workgroups_per_unit == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--shape 16x4096", "--shape 16x4096: give three positive numbers"),
+        ("--shape 0x64x64", "give three positive numbers"),
+        ("--shape 1x64x100", "K .* is 100, which is not a positive multiple of 32"),
+        ("--shape 1x64x64 --backend hip --scheme w4a16", "--backend hip: .* not w4a16"),
+        ("--shape 1x64x64 --backend hip --target gfx942", "--backend hip: .* not gfx942"),
+    ],
+)
+def test_bad_options_write_nothing(tmp_path, options, message):
+    with pytest.raises(MXFP4Error, match=message):
+        run(options, tmp_path / "out")
+    assert not any(tmp_path.iterdir())
+
+
+def test_an_output_that_is_a_file_is_left_alone(tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    with pytest.raises(MXFP4Error, match=r"cannot write to .*notes: File exists"):
+        run("--backend triton --shape 1x12x32", tmp_path / "notes")
+    assert (tmp_path / "notes").read_text() == "mine"

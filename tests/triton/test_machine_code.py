@@ -1,0 +1,114 @@
+"""What Triton makes of the kernels. `test_newest_triton.py` runs these on its newest release."""
+
+import re
+
+import pytest
+import torch
+
+from mxfp4_linear.kernels import triton as backend
+from mxfp4_linear.kernels.binary import resources_of
+from mxfp4_linear.kernels.problem import MI300X, MI355X, Architecture, Problem
+from mxfp4_linear.kernels.triton import compiler, launch
+from tests.emulator import CodeObject
+from tests.triton import harness
+
+SCHEMES = ["w4a4", "w4a16"]
+SHARED_MEMORY_BYTES = {
+    MI300X: 64 << 10,
+    harness.B200: 227 << 10,
+    Architecture("sm_120", 170): 99 << 10,
+    Architecture("sm_86", 84): 99 << 10,
+    Architecture("gfx1201", 64): 64 << 10,
+}
+
+
+def disassemble(problem):
+    binaries = backend.binaries(problem, backend.plan(problem))
+    return [CodeObject(binary.image) for binary in binaries]
+
+
+def text_of(code):
+    return "\n".join(line.text for line in code.lines.values())
+
+
+def assert_clean(code):
+    assert code.metadata[".vgpr_spill_count"] == code.metadata[".sgpr_spill_count"] == 0
+    assert code.metadata[".private_segment_fixed_size"] == 0
+    # The one atomic is the integer count of arrivals.
+    assert {name for name in code.opcodes if "atomic" in name} <= {
+        "global_atomic_add",
+        "buffer_atomic_add",
+    }
+    assert not re.search(r"ds_(pk_)?add\w*_b?f\d|v_pk_fma_f32", text_of(code))
+
+
+@pytest.mark.parametrize("shape", harness.BENCHMARK_SHAPES, ids=str)
+def test_w4a4_uses_fp4_hardware_with_no_spill_or_float_atomic(shape):
+    kernels = disassemble(Problem(MI355X, "w4a4", *shape))
+    assert kernels[0].opcodes["v_cvt_scalef32_pk_fp4_bf16"]
+    (gemm,) = (code for code in kernels if code.name == "mxfp4_gemm")
+    products = re.findall(r"v_mfma.*", text_of(gemm))
+    assert products
+    for line in products:
+        assert re.fullmatch(r"v_mfma_scale_f32_16x16x128_f8f6f4 .* cbsz:4 blgp:4", line)
+    for code in kernels:
+        assert_clean(code)
+
+
+@pytest.mark.parametrize("shape", harness.BENCHMARK_SHAPES, ids=str)
+def test_w4a16_decodes_in_hardware_with_no_spill_or_float_atomic(shape):
+    kernels = disassemble(Problem(MI355X, "w4a16", *shape))
+    assert kernels[0].opcodes["v_cvt_scalef32_pk_bf16_fp4"]
+    assert kernels[0].opcodes["v_mfma_f32_16x16x32_bf16"]
+    for code in kernels:
+        assert_clean(code)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_the_largest_tiles_do_not_spill(scheme):
+    for code in disassemble(Problem(MI355X, scheme, 8192, 2880, 2880, bias_dtype=torch.bfloat16)):
+        assert_clean(code)
+
+
+def test_split_k_streams_weights_and_fences_its_counter():
+    (gemm,) = disassemble(Problem(MI355X, "w4a4", 16, 2112, 7168))
+    text = text_of(gemm)
+    assert re.search(r"load_dwordx4 .* nt", text)
+    steps = [r"store_dwordx4 [^\n]* sc0 sc1", r"s_waitcnt vmcnt\(0\)", "s_barrier"]
+    steps += ["buffer_wbl2 sc1", "atomic_add", "buffer_inv sc1", "s_barrier", "load_dwordx4"]
+    assert re.search(".*?".join(steps), text, re.DOTALL)
+
+
+def compile_for(architecture, scheme, tokens):
+    problem = Problem(architecture, scheme, tokens, 4096, 4096, bias_dtype=torch.bfloat16)
+    steps = launch.steps_of(problem, backend.plan(problem))
+    kernels = {role: compiler.compile_kernel(step.kernel) for role, step in steps.items()}
+    for kernel in kernels.values():
+        assert kernel.metadata.shared <= SHARED_MEMORY_BYTES[architecture]
+    return kernels["gemm"]
+
+
+@pytest.mark.parametrize("tokens", [16, 4096])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_gfx942_decodes_to_bfloat16_without_spills(scheme, tokens):
+    gemm = compile_for(MI300X, scheme, tokens)
+    assert "v_mfma_f32_16x16x16_bf16" in gemm.asm["amdgcn"]
+    binary = backend.Binary(gemm.name, gemm.kernel, 64 * gemm.metadata.num_warps, 1)
+    assert resources_of(binary, "gfx942").spills == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme", "tokens", "instruction"),
+    [
+        ("sm_100", "w4a4", 16, r"mma.*(bf16|kind::f16)"),
+        ("sm_100", "w4a4", 4096, r"tcgen05\.mma.*mxf4"),
+        ("sm_100", "w4a16", 4096, r"mma.*(bf16|kind::f16)"),
+        ("sm_120", "w4a4", 4096, r"mma\.sync.*e2m1"),
+        ("sm_86", "w4a16", 4096, r"mma\.sync.*bf16"),
+        ("gfx1201", "w4a4", 16, r"v_wmma_f32_16x16x16_bf16"),
+    ],
+)
+def test_other_gpus_get_matrix_instructions(name, scheme, tokens, instruction):
+    (architecture,) = (known for known in SHARED_MEMORY_BYTES if known.name == name)
+    gemm = compile_for(architecture, scheme, tokens)
+    assert re.search(instruction, gemm.asm["amdgcn" if architecture.is_amd else "ptx"])

@@ -1,0 +1,132 @@
+"""Faults that other libraries shipped, tried on gfx950 code through the layer itself."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+import triton
+
+from mxfp4_linear import MXFP4Linear
+from mxfp4_linear.kernels import execute, workspace
+from mxfp4_linear.kernels.problem import MI355X
+from mxfp4_linear.kernels.triton import plans
+from mxfp4_linear.layer import warm_up
+from tests import oracle
+from tests.emulator import MissingWait, OutOfBounds, StaleRead, emulate
+from tests.triton import harness
+
+SCHEMES = ["w4a4", "w4a16"]
+
+pytestmark = pytest.mark.usefixtures("triton_backend")
+
+
+def check(x, packed, scales, scheme):
+    y = MXFP4Linear.from_packed(packed, scales, scheme=scheme)(x)
+    oracle.assert_matches(y, x, packed, scales, scheme=scheme)
+    return y
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 12, 32), (31, 48, 96), (97, 100, 384), (33, 1, 1856)], ids=str
+)
+def test_sizes_that_fill_no_tile(scheme, m, n, k):
+    with emulate() as device:
+        check(oracle.random_input(m, k), *oracle.random_weight(n, k), scheme)
+    assert "mxfp4_gemm" in [launch.code.name for launch in device.launches]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_float16_inputs_near_the_limit(scheme):
+    x = (oracle.random_input(7, 704, torch.float32) * 3e4).clamp(-65504, 65504).half()
+    with emulate():
+        y = check(x, *oracle.random_weight(100, 704, scale_bytes=(108, 112)), scheme)
+    assert y.isfinite().all()
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_split_k_gives_the_same_bits_in_any_order_and_leaves_its_counters_zero(scheme):
+    packed, scales = oracle.random_weight(100, 4096, scale_bytes=(110, 130))
+    x, outputs = oracle.random_input(4, 4096), []
+    for seed in range(4):
+        with emulate(seed=seed) as device:
+            outputs.append(check(x, packed, scales, scheme))
+        (launch,) = device.launches
+        assert launch.workgroups == 2 * 4
+        assert not workspace.counters(torch.device("cpu"), 2).any()
+    assert all(torch.equal(y, outputs[0]) for y in outputs)
+    assert len({y.data_ptr() for y in outputs}) == 4
+
+
+def test_a_prepared_kernel_follows_new_weights_of_any_range():
+    """A graph replays the kernel that dispatch chose for the old weights."""
+    layer = MXFP4Linear.from_packed(*oracle.random_weight(100, 704), scheme="w4a16")
+    x = oracle.random_input(7, 704, torch.float16)
+    x[0, 32:] = 0
+    packed, scales = oracle.random_weight(100, 704, seed=3, scale_bytes=(90, 130))
+    with emulate():
+        captured = execute.launcher_for(7, x.dtype, layer.packed_weight, None, "w4a16", False)
+        old_weight = layer.packed_weight
+        layer.load_packed(packed, scales)
+        y = captured(x, old_weight, None)
+    oracle.assert_matches(y, x, packed, scales, scheme="w4a16")
+
+
+def test_nothing_compiles_after_warm_up():
+    layer = MXFP4Linear.from_packed(*oracle.random_weight(48, 96))
+    with emulate(workgroups=slice(1)):
+        warm_up(layer)
+        with mock.patch.object(triton, "compile", side_effect=AssertionError("it compiled")):
+            for tokens in (1, 2, 15, 16, 17, 32, 33, 255, 256, 1000, 4096, 9000):
+                layer(torch.ones(tokens, 96, dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_an_output_past_two_to_the_31(scheme):
+    """Only the last workgroups run, so most of the 4 GiB is never touched."""
+    m, n, k = 32769, 65536, 32
+    x, (packed, scales) = oracle.random_input(m, k), oracle.random_weight(n, k)
+    layer = MXFP4Linear.from_packed(packed, scales, scheme=scheme)
+    with (
+        emulate(workgroups=slice(-8, None)),
+        mock.patch.object(torch.utils.deterministic, "fill_uninitialized_memory", False),
+    ):
+        y = layer(x)
+    oracle.assert_matches(y[-1:, -64:], x[-1:], packed[-64:], scales[-64:], scheme=scheme)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        harness.make_variant("w4a4", "float", False, (16, 64, 256), "last_arriver"),
+        harness.make_variant("w4a4", "float", True, (64, 64, 128), "kernel"),
+        harness.FUSED,
+    ],
+    ids=str,
+)
+def test_the_software_conversion_that_other_gpus_use(variant):
+    with emulate() as device, mock.patch.object(plans, "has_fp4_hardware", return_value=False):
+        harness.check_variant(MI355X, variant, "cpu", torch.float16, rotate=True)
+    assert not any("cvt_scalef32_pk_fp4" in name for name in device.launches[0].opcodes)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "fault"),
+    [
+        (r"buffer_wbl2 sc1", "s_nop 0", None),  # the partial sums are written through as well
+        (r"buffer_inv sc1", "s_nop 0", StaleRead),
+        (r"vmcnt\(\d+\)", "vmcnt(63)", MissingWait),
+        (r"s_barrier", "s_nop 0", (AssertionError, StaleRead)),
+        (r"v_min_(i32\S* v\d+), \S+,", r"v_max_\1, 0,", OutOfBounds),
+    ],
+    ids=["release", "acquire", "waits", "barriers", "row clamps"],
+)
+def test_a_fault_planted_in_the_real_kernel_is_caught(pattern, replacement, fault):
+    x, (packed, scales) = oracle.random_input(4, 4096), oracle.random_weight(100, 4096)
+    with (
+        mock.patch.object(workspace, "_arenas", {}),  # a fault leaves counters that are not zero
+        emulate(edit=lambda text: re.sub(pattern, replacement, text)),
+        pytest.raises(fault or StaleRead),
+    ):
+        check(x, packed, scales, "w4a4")
