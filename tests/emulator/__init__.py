@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Iterator
 from unittest import mock
 
-from mxfp4_linear.kernels import execute
+from mxfp4_linear.kernels import execute, workspace
 from mxfp4_linear.kernels.problem import MI355X, Architecture
 
 from .code_object import CodeObject
 from .device import Device
 from .errors import Fault, MissingWait, OutOfBounds, StaleRead, Unsupported
+from .hip_stand_in import emulated_hip
 from .toolchain import compile_hip
 from .triton_driver import emulated_triton
 
@@ -36,7 +37,9 @@ def emulate(architecture: Architecture = MI355X, **options) -> Iterator[Device]:
     with (
         Device(**options).activate() as device,
         emulated_triton(),
+        emulated_hip(),
         mock.patch.object(execute, "architecture_of", lambda _device: architecture),
         mock.patch.object(execute, "_launchers", {}),
+        mock.patch.object(workspace, "_arenas", {}),  # a faulty launch may leave counters set
     ):
         yield device

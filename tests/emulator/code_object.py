@@ -44,6 +44,7 @@ class CodeObject:
         self.metadata = _kernel_metadata(notes, name)
         """As the compiler wrote it: `.vgpr_count`, `.vgpr_spill_count` and so on."""
         self.name = self.metadata[".name"]
+        self.target = re.search(r"amdhsa\.target:.*?(gfx\w+)", notes)[1]
         self.descriptor = _descriptor(listing, self.name)
         self.arguments = [
             Argument(argument[".value_kind"], argument[".offset"], argument[".size"])

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from . import hazards
 from .assembly import EXEC
 from .caches import Caches
 from .code_object import CodeObject
-from .errors import Fault, MissingWait
+from .errors import Fault
 from .instructions import Stop
 from .memory import GlobalMemory, LocalMemory
 from .waves import LANE, LANES, SCALAR_REGISTERS, Waves
@@ -177,9 +178,8 @@ class Launch:
                 waves.address = step.next_address
                 opcodes[step.opcode] += count
                 waves.waits.check(step.uses)
-                if waves.just_converted & step.uses and step.opcode.startswith("v_"):
-                    raise MissingWait("a conversion to FP4 needs one wait state before its use")
-                waves.just_converted = step.converts
+                if waves.open_hazards or step.opens:
+                    waves.open_hazards = hazards.advance(waves.open_hazards, step)
                 outcome = step.run(waves)
                 if step.queue:
                     waves.waits.issue(step.queue, step.fills, land=outcome)

@@ -52,8 +52,7 @@ class Waves:
         self.scratch = np.full((len(workgroups), LANES, launch.scratch_bytes), 0xFF, np.uint8)
         self.address = launch.code.entry
         self.waits = Waits()
-        self.just_converted: frozenset = frozenset()
-        """What the previous instruction wrote, if that was a conversion to FP4."""
+        self.open_hazards: tuple = ()
         self._exec_changed()
 
     def __len__(self) -> int:

@@ -13,7 +13,7 @@ from tests.triton import harness
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned_memory")]
 
-# Dispatch multiplies FP4 by FP4 only where the hardware can, but any GPU can check the logic.
+# Dispatch multiplies FP4 by FP4 only where the hardware can, but NVIDIA's can check the logic.
 FP4_VARIANTS = [
     harness.make_variant("w4a4", "fp4", False, (16, 64, 512)),
     harness.make_variant("w4a4", "fp4", False, (16, 64, 256), "last_arriver"),
@@ -30,8 +30,12 @@ DTYPES = [torch.bfloat16, torch.float16]
 
 
 @pytest.fixture
-def architecture():
-    return architecture_of(torch.device("cuda", 0))
+def architecture(request):
+    found = architecture_of(torch.device("cuda", 0))
+    variant = request.node.callspec.params.get("variant")
+    if variant and variant.plan.operands == "fp4" and found.is_amd and found.name != "gfx950":
+        pytest.skip(f"Triton cannot compile FP4 by FP4 for {found.name}")
+    return found
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)

@@ -7,14 +7,12 @@ import pytest
 import torch
 import triton
 
-from mxfp4_linear import MXFP4Linear
+from mxfp4_linear import MXFP4Linear, ops
 from mxfp4_linear.kernels import execute, workspace
-from mxfp4_linear.kernels.problem import MI355X
-from mxfp4_linear.kernels.triton import plans
 from mxfp4_linear.layer import warm_up
+from mxfp4_linear.weights.packed import PackedWeight, buffer_shapes
 from tests import oracle
 from tests.emulator import MissingWait, OutOfBounds, StaleRead, emulate
-from tests.triton import harness
 
 SCHEMES = ["w4a4", "w4a16"]
 
@@ -52,9 +50,9 @@ def test_split_k_gives_the_same_bits_in_any_order_and_leaves_its_counters_zero(s
     for seed in range(4):
         with emulate(seed=seed) as device:
             outputs.append(check(x, packed, scales, scheme))
+            assert not workspace.counters(torch.device("cpu"), 2).any()
         (launch,) = device.launches
         assert launch.workgroups == 2 * 4
-        assert not workspace.counters(torch.device("cpu"), 2).any()
     assert all(torch.equal(y, outputs[0]) for y in outputs)
     assert len({y.data_ptr() for y in outputs}) == 4
 
@@ -83,38 +81,30 @@ def test_nothing_compiles_after_warm_up():
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_an_output_past_two_to_the_31(scheme):
-    """Only the last workgroups run, so most of the 4 GiB is never touched."""
-    m, n, k = 32769, 65536, 32
-    x, (packed, scales) = oracle.random_input(m, k), oracle.random_weight(n, k)
-    layer = MXFP4Linear.from_packed(packed, scales, scheme=scheme)
-    with (
-        emulate(workgroups=slice(-8, None)),
-        mock.patch.object(torch.utils.deterministic, "fill_uninitialized_memory", False),
-    ):
-        y = layer(x)
-    oracle.assert_matches(y[-1:, -64:], x[-1:], packed[-64:], scales[-64:], scheme=scheme)
-
-
 @pytest.mark.parametrize(
-    "variant",
-    [
-        harness.make_variant("w4a4", "float", False, (16, 64, 256), "last_arriver"),
-        harness.make_variant("w4a4", "float", True, (64, 64, 128), "kernel"),
-        harness.FUSED,
-    ],
-    ids=str,
+    ("m", "n", "k"),
+    [(32769, 65536, 32), (2**20 + 1, 32, 2048), (1, 2**22, 2304)],
+    ids=["output", "input", "weights"],
 )
-def test_the_software_conversion_that_other_gpus_use(variant):
-    with emulate() as device, mock.patch.object(plans, "has_fp4_hardware", return_value=False):
-        harness.check_variant(MI355X, variant, "cpu", torch.float16, rotate=True)
-    assert not any("cvt_scalef32_pk_fp4" in name for name in device.launches[0].opcodes)
+def test_offsets_past_two_to_the_31(monkeypatch, scheme, m, n, k):
+    """Only the last workgroups run, so most of these gigabytes are never touched."""
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
+    x = torch.empty(m, k, dtype=torch.bfloat16)
+    x[-1:] = oracle.random_input(1, k)
+    packed, scales = oracle.random_weight(32, k)
+    buffers = [torch.empty(shape, dtype=torch.uint8) for shape in buffer_shapes(n, k)]
+    for buffer, last_rows in zip(buffers, PackedWeight.from_plain(packed, scales), strict=False):
+        buffer[n - 32 : n] = last_rows[:32]
+    with emulate(workgroups=slice(-16, None)):
+        y = ops.linear(x, PackedWeight(*buffers, n, k, 0), None, scheme)
+    oracle.assert_matches(y[-1:, -32:], x[-1:], packed, scales, scheme=scheme)
 
 
 @pytest.mark.parametrize(
     ("pattern", "replacement", "fault"),
     [
-        (r"buffer_wbl2 sc1", "s_nop 0", None),  # the partial sums are written through as well
+        # Either of these two would do alone.
+        (r"buffer_wbl2 sc1|(.*store.*) sc0 sc1", lambda found: found[1] or "s_nop 0", StaleRead),
         (r"buffer_inv sc1", "s_nop 0", StaleRead),
         (r"vmcnt\(\d+\)", "vmcnt(63)", MissingWait),
         (r"s_barrier", "s_nop 0", (AssertionError, StaleRead)),
@@ -125,8 +115,7 @@ def test_the_software_conversion_that_other_gpus_use(variant):
 def test_a_fault_planted_in_the_real_kernel_is_caught(pattern, replacement, fault):
     x, (packed, scales) = oracle.random_input(4, 4096), oracle.random_weight(100, 4096)
     with (
-        mock.patch.object(workspace, "_arenas", {}),  # a fault leaves counters that are not zero
         emulate(edit=lambda text: re.sub(pattern, replacement, text)),
-        pytest.raises(fault or StaleRead),
+        pytest.raises(fault),
     ):
         check(x, packed, scales, "w4a4")

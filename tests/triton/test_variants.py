@@ -1,14 +1,18 @@
 """Every kernel that dispatch can choose on gfx950, run as machine code in the emulator."""
 
+from unittest import mock
+
 import pytest
 import torch
 
-from mxfp4_linear.kernels.problem import MI355X
+from mxfp4_linear.kernels.problem import MI300X, MI355X
+from mxfp4_linear.kernels.triton import plans
 from tests import oracle
 from tests.emulator import emulate
 from tests.triton import harness
 
 VARIANTS = harness.dispatched_variants(MI355X)
+PORTABLE_VARIANTS = harness.dispatched_variants(MI300X)
 DTYPES = [torch.bfloat16, torch.float16]
 
 
@@ -18,6 +22,24 @@ def test_variant_matches_on_a_ragged_shape(variant):
     # A finite scale 255 shows that a NaN token does not depend on the matrix instruction.
     with emulate(seed=index, scale_255=1.0):
         harness.check_variant(MI355X, variant, "cpu", **harness.options_for(index))
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [pytest.param(v, marks=[pytest.mark.slow] * v.one_tile_row) for v in PORTABLE_VARIANTS],
+    ids=str,
+)
+def test_gfx942_variant_matches_on_a_ragged_shape(variant):
+    """These are the kernels of other GPUs too, and gfx950 has every instruction that they use."""
+    index = PORTABLE_VARIANTS.index(variant)
+    with emulate(MI300X, seed=index):
+        harness.check_variant(MI300X, variant, "cpu", **harness.options_for(index))
+
+
+def test_fp4_operands_with_the_software_conversion_of_other_gpus():
+    with emulate() as device, mock.patch.object(plans, "has_fp4_hardware", return_value=False):
+        harness.check_variant(MI355X, harness.STAGED, "cpu", torch.bfloat16)
+    assert not any("scalef32" in opcode for opcode in device.launches[0].opcodes)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -7,6 +7,7 @@ its result does not depend on them.
 
 import numpy as np
 
+from ..hazards import Hazard
 from .lanewise import destination_writer, source_reader, to_bfloat16, to_bits
 from .registry import Step, instruction
 
@@ -59,7 +60,8 @@ def _to_fp4(parsed):
         low, high = (convert(waves, read(waves), *scales) for read in readers)
         write(waves, low | high << 4)
 
-    return Step(run, converts=destination.registers)
+    hazards = (Hazard.PARTIAL_WRITE, Hazard.CONVERTED_OPERAND)
+    return Step(run, opens=dict.fromkeys(hazards, destination.registers))
 
 
 @instruction(*(f"v_cvt_scalef32_pk_{kind}_fp4" for kind in _SMALLEST_NORMAL))
@@ -82,4 +84,4 @@ def _from_fp4(parsed):
         low, high = (convert(waves, codes, *scales) for codes in (byte & 15, byte >> 4))
         waves.set_vector(destination, low | high.astype(np.uint64) << width)
 
-    return run
+    return Step(run, opens={Hazard.CONVERTED_OPERAND: destination.registers})

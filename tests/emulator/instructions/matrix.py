@@ -12,10 +12,11 @@ import numpy as np
 
 from ..assembly import Kind
 from ..errors import Fault, Unsupported
+from ..hazards import Hazard
 from ..waves import LANES
 from .fp4 import FP4_VALUES
 from .lanewise import from_bfloat16
-from .registry import instruction
+from .registry import Step, instruction
 
 _FP4_FORMAT = 4
 _BYTE = np.arange(256)
@@ -87,4 +88,8 @@ def _multiply(parsed):
         total = by_register.reshape(-1, len(waves), LANES) + before.view(np.float32)
         waves.vgprs[destination.span] = total.astype(np.float32).view(np.uint32)
 
-    return run
+    opens = {
+        Hazard.ADDEND_OVERWRITTEN: addend.registers,
+        Hazard.SUM_OVERWRITTEN: destination.registers,
+    }
+    return Step(run, opens=opens)
