@@ -1,9 +1,13 @@
-"""The contest's shapes and a real decoder layer, whole, in the emulator."""
+"""The contest's shapes, a real decoder layer and random shapes, whole, in the emulator."""
+
+import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 from mxfp4_linear import MXFP4Linear, load_model
+from mxfp4_linear.kernels.problem import MI300X, MI355X
 from mxfp4_linear.weights.convert import convert
 from tests import oracle
 from tests.checkpoints.helpers import SMOLLM2, mxfp4_layers
@@ -45,3 +49,18 @@ def test_a_decoder_layer_of_smollm2(monkeypatch, tmp_path, scheme):
             assert model(tokens).logits.isfinite().all()
     gemms = [launch for launch in device.launches if launch.code.name == "mxfp4_gemm"]
     assert len(gemms) == len(checked) == 2 * 7
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_shapes_and_options(triton_backend, scheme, seed):
+    """N and K are constants, so every shape is a new program for the compiler to get wrong."""
+    chance = random.Random(f"{scheme} {seed}")
+    m, n = round(2 ** chance.uniform(0, 9)), round(2 ** chance.uniform(2, 9.5))
+    k = 32 * round(2 ** chance.uniform(0, 7.5))
+    architecture = replace(chance.choice([MI355X, MI355X, MI300X]), compute_units=2 ** (seed % 6))
+    options = harness.options_for(chance.randrange(60))
+    x, (packed, scales) = oracle.random_input(m, k, options["dtype"]), oracle.random_weight(n, k)
+    bias = options["bias_dtype"] and torch.linspace(-1, 1, n, dtype=options["bias_dtype"])
+    with emulate(architecture, seed=seed):
+        y = MXFP4Linear.from_packed(packed, scales, bias, scheme, rotate=options["rotate"])(x)
+    oracle.assert_matches(y, x, packed, scales, bias, scheme, options["rotate"])

@@ -8,6 +8,7 @@ import torch
 import triton
 
 from mxfp4_linear import MXFP4Linear, ops
+from mxfp4_linear.errors import FallbackWarning
 from mxfp4_linear.kernels import execute, workspace
 from mxfp4_linear.layer import warm_up
 from mxfp4_linear.weights.packed import PackedWeight, buffer_shapes
@@ -69,6 +70,19 @@ def test_a_prepared_kernel_follows_new_weights_of_any_range():
         layer.load_packed(packed, scales)
         y = captured(x, old_weight, None)
     oracle.assert_matches(y, x, packed, scales, scheme="w4a16")
+
+
+def test_only_tiles_with_a_wide_row_take_the_slow_loop_and_it_is_announced():
+    x, (packed, scales) = oracle.random_input(7, 704, torch.float16), oracle.random_weight(100, 704)
+    with emulate() as device:
+        check(x, packed, scales, "w4a16")
+        with pytest.warns(FallbackWarning, match="N = 100, K = 704 .* slower float32 loop"):
+            scales[99, 0] = 60
+            check(x, packed, scales, "w4a16")
+        scales[0, 0] = 60
+        check(x, packed, scales, "w4a16")
+    narrow, one_tile, both = (run.opcodes["v_mfma_f32_16x16x4_f32"] for run in device.launches)
+    assert narrow == 0 < one_tile == both / 2
 
 
 def test_nothing_compiles_after_warm_up():

@@ -77,7 +77,7 @@ def test_small_calls_are_one_launch_and_large_ones_quantize_first():
         (replace(decode, rotate=True), ["gemm"]),
         (replace(decode, tokens=4096), ["quantize", "gemm"]),
         (replace(decode, tokens=4096, scheme="w4a16", rotate=True), ["gemm"]),
-        (replace(decode, tokens=32, n=512, k=32768), ["quantize", "gemm", "reduce"]),
+        (replace(decode, tokens=64, n=256, k=32768), ["quantize", "gemm", "reduce"]),
     ]:
         assert list(launch.steps_of(problem, backend.plan(problem))) == roles
 

@@ -7,12 +7,12 @@ import functools
 import importlib.util
 import os
 import shutil
+import warnings
 from collections.abc import Callable
-from typing import cast
 
 import torch
 
-from mxfp4_linear.errors import MXFP4Error
+from mxfp4_linear.errors import FallbackWarning, MXFP4Error
 from mxfp4_linear.kernels.binary import Binary
 from mxfp4_linear.kernels.problem import Architecture, Launcher, Plan, Problem
 from mxfp4_linear.kernels.triton import plans
@@ -44,7 +44,15 @@ def missing(architecture: Architecture) -> str | None:
 def prepare(problem: Problem, plan: Plan, device: torch.device) -> Launcher:
     from mxfp4_linear.kernels.triton import launch
 
-    return launch.Linear(problem, cast(TritonPlan, plan), device)
+    assert isinstance(plan, TritonPlan)
+    if plans.needs_slow_loop(problem, plan):
+        warnings.warn(
+            f"a layer of N = {problem.n}, K = {problem.k} has rows whose scales lie more than 2^24 "
+            "apart; mxfp4_linear sums the tiles that hold them in a slower float32 loop",
+            FallbackWarning,
+            stacklevel=1,
+        )
+    return launch.Linear(problem, plan, device)
 
 
 def binaries(problem: Problem, plan: Plan) -> list[Binary]:
@@ -53,7 +61,8 @@ def binaries(problem: Problem, plan: Plan) -> list[Binary]:
         raise MXFP4Error(lacking)
     from mxfp4_linear.kernels.triton import launch
 
-    return launch.binaries(problem, cast(TritonPlan, plan))
+    assert isinstance(plan, TritonPlan)
+    return launch.binaries(problem, plan)
 
 
 def prepare_quantize(

@@ -9,7 +9,7 @@ import torch
 from mxfp4_linear.kernels.problem import Architecture, Plan, Problem, Unsupported
 from mxfp4_linear.kernels.split_k import SplitK, split_k
 from mxfp4_linear.weights.layout import ceil_div, round_up
-from mxfp4_linear.weights.packed import K_MULTIPLE
+from mxfp4_linear.weights.packed import K_MULTIPLE, ScaleSpread
 
 MOST_SPLITS = 16
 # A split costs a round trip to memory, which fewer columns than this do not repay.
@@ -111,6 +111,12 @@ def has_fp4_hardware(architecture: Architecture) -> bool:
     return architecture.name == "gfx950"
 
 
+def needs_slow_loop(problem: Problem, plan: TritonPlan) -> bool:
+    """Whether some rows do not fit 16-bit floats. Kernels find those rows for themselves."""
+    multiplies_fp4 = plan.operands == "fp4" and has_fp4_hardware(problem.architecture)
+    return problem.spread > ScaleSpread.FITS_FLOAT16 and not multiplies_fp4
+
+
 def _check_supported(problem: Problem) -> None:
     architecture = problem.architecture
     if not (architecture.is_amd or architecture.capability >= 80):
@@ -133,7 +139,7 @@ def _method(problem: Problem) -> tuple[str, bool]:
         return "float", False
     if has_fp4_hardware(problem.architecture):
         is_light = problem.tokens <= 64 and problem.tokens * problem.n * problem.k <= 1 << 28
-        return "fp4", problem.tokens > 16 and not is_light
+        return "fp4", problem.tokens > 32 and not is_light
     # Blackwell's FP4 instructions work on tiles of 128 tokens.
     if problem.architecture.capability >= 100 and problem.tokens > 64:
         return "fp4", True
