@@ -145,7 +145,7 @@ def test_conversions_that_are_not_established_give_junk(value, scale):
 
 
 def test_a_conversion_to_fp4_needs_a_wait_state():
-    code = "v_cvt_scalef32_pk_fp4_bf16 %0, %1, 1.0\\nv_and_b32 %0, 255, %0"
+    code = "v_cvt_scalef32_pk_fp4_bf16 %0, %1, 1.0 op_sel:[0,0,1,0]\\nv_and_b32 %0, 255, %0"
     with pytest.raises(MissingWait, match="wait state"):
         run_lanewise(f'({{ u32 r; asm("{code}" : "=v"(r) : "v"(a)); r; }})', torch.ones(64))
 

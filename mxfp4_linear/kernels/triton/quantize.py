@@ -23,7 +23,7 @@ from mxfp4_linear.kernels.triton.rounding import LOWEST_ORDINARY_SCALE, NON_FINI
 _NAN_SCALE = tl.constexpr(NAN_SCALE)
 
 # Each conversion writes byte 0 of a register of its own, the form that is known to run on the card.
-# Such a partial write needs one idle slot before it is read, which the compiler cannot see in here.
+# A partial write may need an idle slot before it is read, which the compiler cannot see in here.
 _CONVERT_PAIRS = tl.constexpr("""
 v_cvt_scalef32_pk_fp4_bf16 $0, $4, $8
 v_cvt_scalef32_pk_fp4_bf16 $1, $5, $8

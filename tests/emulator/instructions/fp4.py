@@ -60,7 +60,8 @@ def _to_fp4(parsed):
         low, high = (convert(waves, read(waves), *scales) for read in readers)
         write(waves, low | high << 4)
 
-    hazards = (Hazard.PARTIAL_WRITE, Hazard.CONVERTED_OPERAND)
+    # LLVM idles after a write to bytes 1 to 3, and not after one to byte 0.
+    hazards = [Hazard.CONVERTED_OPERAND] + [Hazard.PARTIAL_WRITE] * any(op_sel[2:])
     return Step(run, opens=dict.fromkeys(hazards, destination.registers))
 
 
