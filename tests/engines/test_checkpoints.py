@@ -5,7 +5,7 @@ import torch
 
 from mxfp4_linear import load_model
 from mxfp4_linear.kernels import execute, reference
-from tests.checkpoints.helpers import CHECKPOINTS
+from tests.checkpoints.helpers import CHECKPOINTS, read_config
 from tests.engines import models
 from tests.engines.models import PROMPTS, assert_serves, edited_copy, served_layers
 
@@ -59,6 +59,25 @@ def test_the_scheme_variable_does_not_override_a_checkpoint(driver, llama, logge
     with driver.running(llama.converted(scheme="w4a16")) as engine:
         assert {engine.served(x).scheme for x in served_layers(engine).values()} == {"w4a16"}
     assert any("ignores MXFP4_LINEAR_SCHEME" in line for line in logged)
+
+
+@pytest.mark.parametrize(
+    ("tensor", "change", "warning"),
+    [
+        ("weight", {"dtype": "fp8_e4m3"}, "has nothing to run"),
+        ("input_tensors", {"dtype": "fp6_e2m3"}, "leaves part of this checkpoint to the engine"),
+        ("input_tensors", {"scale_calculation_mode": "floor"}, "by the 'floor' rule"),
+    ],
+)
+def test_a_config_that_we_do_not_follow_in_full_is_announced(
+    driver, llama, logged, tensor, change, warning
+):
+    scheme = "w4a16" if tensor == "weight" else "w4a4"
+    config = read_config(llama.converted(scheme=scheme))["quantization_config"]
+    config["global_quant_config"][tensor] |= change
+    driver.ENGINE.load_adapter().checkpoint_config(config)
+    (line,) = logged
+    assert warning in line
 
 
 @pytest.mark.parametrize(("dialect", "rotate"), [("quark", False), ("compressed-tensors", True)])

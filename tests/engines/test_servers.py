@@ -119,8 +119,10 @@ def test_w4a4_log_probabilities_are_close_to_those_of_load_model(driver, smollm)
     assert gaps.median() < 1e-3, gaps
 
 
-def test_two_ranks_agree_with_one(driver, llama, tmp_path):
-    checkpoint = llama.converted(scheme="w4a16", rotate=True)
+@pytest.mark.parametrize("kind", ["rotated", "float"])
+def test_two_ranks_agree_with_one(driver, llama, tmp_path, monkeypatch, kind):
+    monkeypatch.setenv("MXFP4_LINEAR_SCHEME", "w4a16")
+    checkpoint = llama.source if kind == "float" else llama.converted(scheme="w4a16", rotate=True)
     with driver.running(checkpoint) as engine:
         one_rank = engine.next_logprobs(models.PROMPTS)
     options = ("--tensor-parallel-size", "2", "--skip-tokenizer-init")

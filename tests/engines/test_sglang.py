@@ -1,6 +1,7 @@
 """What only SGLang has, and what a run on a CPU would hide."""
 
 import pkgutil
+from inspect import signature
 from unittest.mock import Mock
 
 import pytest
@@ -21,8 +22,9 @@ from tests.engines.sglang_driver import running
 def test_the_names_that_we_reach_into_are_still_there():
     assert callable(pkgutil.resolve_name(internals.VERIFY_QUANTIZATION))
     assert callable(pkgutil.resolve_name(latent_attention.FOLDING_STEP))
-    assert callable(QuarkConfig._find_matched_config)
-    assert callable(QuarkConfig._is_mx_fp4)
+    readers = internals.QuarkReaders(QuarkConfig)
+    assert list(signature(readers.entry_of_layer).parameters) == ["self", "layer_name", "module"]
+    assert list(signature(readers.is_w4a4).parameters) == ["self", "weight_quant", "input_quant"]
 
 
 @pytest.mark.parametrize("dialect", ["quark", "compressed-tensors", None])

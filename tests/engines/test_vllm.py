@@ -1,5 +1,6 @@
 """What only vLLM has, and what a run on a CPU would hide."""
 
+import inspect
 import pickle
 import runpy
 import shutil
@@ -20,11 +21,13 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 from vllm.model_executor.layers.quantization.online import mxfp4 as online_mxfp4
 from vllm.model_executor.layers.quantization.quark import quark_moe
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
+from vllm.model_executor.model_loader.reload import direct, layerwise
 from vllm.model_executor.models.utils import WeightsMapper
 from vllm.platforms import PlatformEnum, current_platform
 
 from mxfp4_linear import dequantize, load_model
 from mxfp4_linear.format import rotate_blocks, round_activations
+from mxfp4_linear.integrations.vllm import internals
 from mxfp4_linear.integrations.vllm.linear import MXFP4LinearKernel
 from mxfp4_linear.weights.dialects.rotation import sylvester_matrix
 from tests.checkpoints.helpers import CHECKPOINTS, ROOT, add_tokenizer, read_tensors
@@ -64,6 +67,13 @@ def new_layer(engine, prefix="model.layers.0.mlp.down_proj"):
     config = engine.llm.llm_engine.vllm_config
     with set_current_vllm_config(config):
         return ReplicatedLinear(64, 64, quant_config=config.quant_config, prefix=prefix)
+
+
+def test_the_names_that_we_reach_into_are_still_there():
+    for clears_the_flag in (layerwise, direct):
+        assert internals.PROCESSED_FLAG in inspect.getsource(clears_the_flag)
+    with internals.first_choice(PlainKernel):
+        assert isinstance(registry.init_mxfp4_linear_kernel(), PlainKernel)
 
 
 @pytest.mark.parametrize("dialect", ["quark", "compressed-tensors", None])
@@ -137,7 +147,7 @@ def test_the_kv_cache_scales_stay_with_vllm():
     assert "QuarkKVCacheMethod" in methods
 
 
-def test_a_quark_rotation_is_fused_too(llama, tmp_path):
+def test_a_quark_rotation_is_fused_too(llama, logged, tmp_path):
     rotated = llama.converted(scheme="w4a4", rotate=True)
     matrix = sylvester_matrix().to(torch.int8)
     with edited_copy(llama.converted(scheme="w4a4"), tmp_path / "quark") as (config, tensors):
@@ -150,6 +160,7 @@ def test_a_quark_rotation_is_fused_too(llama, tmp_path):
     with running(tmp_path / "quark") as engine:
         assert all(layer.input_hadamard_fused for layer in served_layers(engine).values())
         assert_serves(engine, rotated)
+    assert list(logged) == ["mxfp4_linear: scheme w4a4 with rotation, backend reference, on cpu"]
 
 
 def test_vllms_own_options_choose_the_scheme_and_the_layers_of_a_float_checkpoint(llama):

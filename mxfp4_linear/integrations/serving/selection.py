@@ -2,12 +2,16 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self, get_args
 
-from mxfp4_linear.errors import naming
-from mxfp4_linear.format import BLOCK_SIZE, Scheme, checked_scheme
+import torch
+
+from mxfp4_linear.errors import MXFP4Error, naming
+from mxfp4_linear.format import BLOCK_SIZE, FLOAT_DTYPES, Scheme, checked_scheme
 from mxfp4_linear.integrations.serving import METHOD_NAME
 from mxfp4_linear.integrations.serving.linear import EngineLogger
+from mxfp4_linear.weights.dialects import read_quantization
+from mxfp4_linear.weights.dialects.description import KV_CACHE_NOTE
 from mxfp4_linear.weights.selection import default_skip_reason
 
 SCHEME_VARIABLE = "MXFP4_LINEAR_SCHEME"
@@ -20,17 +24,49 @@ USUAL_FUSIONS = {
 }
 
 
-def online_scheme() -> Scheme:
-    """Return the scheme for a checkpoint that is quantized while it loads."""
-    with naming(SCHEME_VARIABLE):
-        return checked_scheme(os.environ.get(SCHEME_VARIABLE) or "w4a4")
+class OnlineConfigBase:
+    """What the config of a checkpoint that is quantized at load answers in either engine."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        with naming(SCHEME_VARIABLE):
+            self.scheme = checked_scheme(os.environ.get(SCHEME_VARIABLE) or "w4a4")
+
+    def get_name(self) -> str:
+        return METHOD_NAME
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return list(FLOAT_DTYPES)
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls()
 
 
-def warn_of_unused_scheme(logger: EngineLogger) -> None:
+def warn_of_surprises(quantization_config: Mapping[str, Any], logger: EngineLogger) -> None:
+    """Say where a quantized checkpoint will not run as the user may expect."""
     if os.environ.get(SCHEME_VARIABLE):
         logger.warning_once(
             f"{METHOD_NAME} ignores {SCHEME_VARIABLE}: a quantized checkpoint states its own scheme"
         )
+    try:
+        quantization = read_quantization(quantization_config)
+    except MXFP4Error as reason:
+        logger.warning_once(f"{METHOD_NAME} leaves part of this checkpoint to the engine: {reason}")
+        return
+    if quantization.precisions.isdisjoint(get_args(Scheme)):
+        logger.warning_once(f"{METHOD_NAME} has nothing to run: this checkpoint is not MXFP4")
+    for note in quantization.notes:
+        if note != KV_CACHE_NOTE:  # the engines do quantize the KV cache
+            logger.warning_once(f"{METHOD_NAME} departs from this checkpoint: {note}")
 
 
 def quantizes_online(prefix: str, k: int, logger: EngineLogger) -> bool:

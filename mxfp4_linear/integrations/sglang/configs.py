@@ -24,17 +24,19 @@ from mxfp4_linear.integrations.serving.linear import ServedLinear
 from mxfp4_linear.integrations.serving.rotation import InputRotation
 from mxfp4_linear.integrations.serving.selection import (
     USUAL_FUSIONS,
+    OnlineConfigBase,
     compressed_tensors_scheme,
-    online_scheme,
     quantizes_online,
-    warn_of_unused_scheme,
+    warn_of_surprises,
 )
 from mxfp4_linear.integrations.sglang import internals, latent_attention
 from mxfp4_linear.integrations.sglang.linear import MXFP4LinearMethod, logger
 
+_QUARK = internals.QuarkReaders(QuarkConfig)
+
 
 def checkpoint_config(config: dict[str, Any]) -> Any:
-    warn_of_unused_scheme(logger)
+    warn_of_surprises(config, logger)
     # SGLang fills in undeclared fusions only under the name "quark", and not for `qkv_proj`.
     config["packed_modules_mapping"] = USUAL_FUSIONS | config.get("packed_modules_mapping", {})
     is_quark = config["quant_method"] == "quark"
@@ -89,14 +91,14 @@ class MXFP4QuarkConfig(_CheckpointConfig, QuarkConfig):
     def mxfp4_scheme(self, layer: Any, prefix: str) -> Scheme | None:
         if self.is_linear_unquantized(prefix):
             return None
-        entry = internals.quark_entry(self, layer, prefix)
+        entry = _QUARK.entry_of_layer(self, prefix, layer)
         weights, inputs = entry.get("weight"), entry.get("input_tensors")
         if not isinstance(weights, dict) or entry.get("output_tensors") or entry.get("bias"):
             return None
         if inputs is None:  # SGLang knows Quark's MXFP4 only with 4-bit activations
             as_inputs = weights | {"is_dynamic": True}
-            return "w4a16" if internals.is_quark_mxfp4(self, weights, as_inputs) else None
-        return "w4a4" if internals.is_quark_mxfp4(self, weights, inputs) else None
+            return "w4a16" if _QUARK.is_w4a4(self, weights, as_inputs) else None
+        return "w4a4" if _QUARK.is_w4a4(self, weights, inputs) else None
 
 
 class MXFP4CompressedTensorsConfig(_CheckpointConfig, CompressedTensorsConfig):
@@ -108,33 +110,11 @@ class MXFP4CompressedTensorsConfig(_CheckpointConfig, CompressedTensorsConfig):
         return compressed_tensors_scheme(self.get_scheme_dict(layer, prefix))
 
 
-class OnlineConfig(QuantizationConfig):
+class OnlineConfig(OnlineConfigBase, QuantizationConfig):
     """For an unquantized checkpoint."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.scheme = online_scheme()
-
-    def get_name(self) -> str:
-        return METHOD_NAME
-
-    def get_supported_act_dtypes(self) -> list[torch.dtype]:
-        return list(FLOAT_DTYPES)
 
     def get_scaled_act_names(self) -> list[str]:
         return []
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 0
-
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return []
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "OnlineConfig":
-        return cls()
 
     def is_linear_unquantized(self, prefix: str) -> bool:
         return not quantizes_online(prefix, BLOCK_SIZE, logger)

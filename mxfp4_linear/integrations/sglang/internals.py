@@ -5,10 +5,9 @@ from typing import Any
 VERIFY_QUANTIZATION = "sglang.srt.configs.model_config.ModelConfig._verify_quantization"
 
 
-def quark_entry(config: Any, layer: Any, prefix: str) -> dict[str, Any]:
-    """Return the part of a Quark config that governs a layer."""
-    return config._find_matched_config(prefix, layer)
+class QuarkReaders:
+    """Two methods of `QuarkConfig`, looked up at once, so that a missing one fails at import."""
 
-
-def is_quark_mxfp4(config: Any, weights: Any, inputs: Any) -> bool:
-    return config._is_mx_fp4(weights, inputs)
+    def __init__(self, config_class: Any) -> None:
+        self.entry_of_layer = config_class._find_matched_config  # (config, prefix, layer)
+        self.is_w4a4 = config_class._is_mx_fp4  # (config, weights, inputs)

@@ -25,10 +25,10 @@ from mxfp4_linear.integrations.serving import METHOD_NAME
 from mxfp4_linear.integrations.serving.rotation import InputRotation
 from mxfp4_linear.integrations.serving.selection import (
     SCHEME_VARIABLE,
+    OnlineConfigBase,
     compressed_tensors_scheme,
-    online_scheme,
     quantizes_online,
-    warn_of_unused_scheme,
+    warn_of_surprises,
 )
 from mxfp4_linear.integrations.vllm.linear import (
     ACTIVATION_KEYS,
@@ -40,7 +40,7 @@ from mxfp4_linear.integrations.vllm.linear import (
 
 
 def checkpoint_config(config: dict[str, Any]) -> Any:
-    warn_of_unused_scheme(logger)
+    warn_of_surprises({**config, "algo_config": None}, logger)  # vLLM runs Quark's rotations
     if config["quant_method"] == "quark":
         return MXFP4QuarkConfig.from_config(config)
     return MXFP4CompressedTensorsConfig.from_config(config)
@@ -109,30 +109,8 @@ class MXFP4CompressedTensorsConfig(CompressedTensorsConfig):
         return method
 
 
-class OnlineConfig(QuantizationConfig):
+class OnlineConfig(OnlineConfigBase, QuantizationConfig):
     """For an unquantized checkpoint."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.scheme = online_scheme()
-
-    def get_name(self) -> str:
-        return METHOD_NAME
-
-    def get_supported_act_dtypes(self) -> list[torch.dtype]:
-        return list(FLOAT_DTYPES)
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 0
-
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return []
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "OnlineConfig":
-        return cls()
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         if isinstance(layer, RoutedExperts):
