@@ -56,6 +56,13 @@ def memory_errors(remedy: str) -> Iterator[None]:
         raise MXFP4Error(f"out of memory; {remedy}") from None
 
 
+def quiet_transformers() -> None:
+    """Its own progress bars would cut through ours."""
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+
+
 def warn(message: str) -> None:
     typer.echo(f"warning: {message}", err=True)
 

@@ -14,8 +14,10 @@ from mxfp4_linear.cli._display import (
     memory_errors,
     plain_warnings,
     progress_bar,
+    quiet_transformers,
     warn,
 )
+from mxfp4_linear.errors import MXFP4Error
 
 if TYPE_CHECKING:
     from mxfp4_linear.weights.convert import Report
@@ -56,6 +58,17 @@ def convert(
             help="Also leave these layers alone: a name, a glob or 're:REGEX'. Repeatable.",
         ),
     ] = None,
+    calibration: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="TEXT_FILE", help="Fit the weights to this text or JSON Lines (GPTQ)."
+        ),
+    ] = None,
+    calibration_tokens: Annotated[
+        int | None,
+        typer.Option(min=256, help="Use at most this many.", show_default="by the model's width"),
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Decides which passages of the text are used.")] = 0,
     rotate: Annotated[
         bool, typer.Option("--rotate", help="Rotate each block of 32 by a Hadamard matrix.")
     ] = False,
@@ -66,14 +79,22 @@ def convert(
     """Quantize a checkpoint to MXFP4."""
     from mxfp4_linear.weights import convert as converter
 
-    if rotate and scheme == SchemeChoice.W4A16:
+    calibrator = None
+    if calibration:
+        from mxfp4_linear.integrations.transformers.calibration import Calibration
+
+        quiet_transformers()
+        calibrator = Calibration(calibration, calibration_tokens, seed)
+    elif calibration_tokens:
+        raise MXFP4Error("--calibration-tokens needs --calibration TEXT_FILE")
+    elif rotate and scheme == SchemeChoice.W4A16:
         warn("--rotate makes w4a16 less accurate unless you also pass --calibration")
     # Unwinding removes the half-written folder, which the default action would leave.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with (
         plain_warnings(),
         memory_errors("free the GPU, or pass --device cpu"),
-        progress_bar("Converting") as progress,
+        progress_bar("Calibrating" if calibration else "Converting") as progress,
     ):
         report = converter.convert(
             source,
@@ -82,6 +103,7 @@ def convert(
             dialect=dialect.value if dialect else None,
             ignore=ignore or (),
             rotate=rotate,
+            calibrator=calibrator,
             device=device,
             progress=progress,
         )
@@ -99,9 +121,14 @@ def _summary(report: "Report", destination: Path) -> list[str]:
         f"Quantized {len(report.errors)} layers, skipped {len(report.skipped)}",
         *lines_by_value(report.skipped),
     ]
+    calibrated = set(report.calibrated)
+    if calibrated and (plain := [name for name in report.errors if name not in calibrated]):
+        lines += lines_by_value(dict.fromkeys(plain, "not reached by the text, so rounded plainly"))
     measured = report.calibrated or list(report.errors)
     kind = "outputs on the calibration text" if report.calibrated else "weights"
     lines.append(f"Largest error (relative RMS, of the {kind})")
     for name in sorted(measured, key=lambda name: -report.errors[name])[:_WORST_LAYERS_SHOWN]:
         lines.append(f"  {report.errors[name]:6.1%}  {name}")
+    if output.rotate:
+        lines.append("Run it with load_model or --quantization mxfp4_linear, which rotate inputs.")
     return lines

@@ -21,7 +21,7 @@ from mxfp4_linear.weights.destination import (
 from mxfp4_linear.weights.dialects import OutputFormat
 from mxfp4_linear.weights.names import group_by_value, summarize
 from mxfp4_linear.weights.selection import choose_skipped
-from mxfp4_linear.weights.source import FloatLayer, Source, checked_slices
+from mxfp4_linear.weights.source import FloatLayer, Source, check_finite, checked_slices
 from mxfp4_linear.weights.tensor_files import TensorSpec
 
 UNKNOWN_EXPERTS = "experts stacked in a form that engines do not load as MXFP4"
@@ -33,6 +33,14 @@ class CalibratedLayer:
     packed: torch.Tensor
     scales: torch.Tensor
     error: float  # of its outputs on the calibration text, relative to their size
+
+
+@dataclass(frozen=True)
+class ChangedTensor:
+    """A norm's weight or a bias, which calibration rescaled along with the layers that follow."""
+
+    name: str
+    values: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -97,7 +105,7 @@ class Plan:
         return f"no layer is left to quantize ({reasons or 'there are no 2-D weights'})"
 
 
-Calibrator = Callable[[Plan, torch.device], Iterable[CalibratedLayer]]
+Calibrator = Callable[[Plan, torch.device], Iterable[CalibratedLayer | ChangedTensor]]
 Progress = Callable[[int, int], None]  # bytes of the source that are done, and their total
 
 
@@ -128,10 +136,10 @@ def convert(
         copy_side_files(checkpoint.side_files(), checkpoint.folder, folder)
         write_json(folder / CONFIG_FILE, plan.config())
         writing = _Writing(plan, ShardWriter(folder, specs, shard_bytes), device, progress)
-        writing.keep_float_tensors()
-        for layer in calibrator(plan, device) if calibrator else ():
-            writing.store_calibrated(layer)
+        for fitted in calibrator(plan, device) if calibrator else ():
+            writing.store(fitted)
         calibrated = list(writing.errors)
+        writing.keep_float_tensors()
         writing.round_remaining_layers()
         writing.shards.check_complete()
     return Report(output, checkpoint.nbytes, size, writing.errors, calibrated, plan.skipped)
@@ -154,6 +162,7 @@ class _Writing:
     ) -> None:
         self.plan, self.shards, self.device, self.progress = plan, shards, device, progress
         self.errors: dict[str, float] = {}
+        self.changed: dict[str, torch.Tensor] = {}
         self.done = 0
         self.total = sum(tensor.spec.nbytes for tensor in plan.copied.values()) + sum(
             map(_stored_bytes, (*plan.quantized.values(), *plan.decoded))
@@ -162,7 +171,9 @@ class _Writing:
     def keep_float_tensors(self) -> None:
         for name, tensor in self.plan.copied.items():
             with naming(name):
-                for rows in checked_slices(tensor):
+                for rows in (
+                    [self.changed[name]] if name in self.changed else checked_slices(tensor)
+                ):
                     self.shards.append({name: rows})
             self._advance(tensor.spec.nbytes)
         for layer in self.plan.decoded:
@@ -170,9 +181,13 @@ class _Writing:
                 self.shards.append({layer.tensor_name: rows.bfloat16()})
             self._advance(_stored_bytes(layer))
 
-    def store_calibrated(self, layer: CalibratedLayer) -> None:
-        self.shards.append(self.plan.output.tensors(layer.name, layer.packed, layer.scales))
-        self._finish(layer.name, layer.error)
+    def store(self, fitted: CalibratedLayer | ChangedTensor) -> None:
+        if isinstance(fitted, ChangedTensor):
+            with naming(fitted.name):
+                self.changed[fitted.name] = check_finite(fitted.values.cpu())
+        else:
+            self.shards.append(self.plan.output.tensors(fitted.name, fitted.packed, fitted.scales))
+            self._finish(fitted.name, fitted.error)
 
     def round_remaining_layers(self) -> None:
         for name, layer in self.plan.quantized.items():

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from mxfp4_linear import load_model
+from mxfp4_linear.integrations.transformers.calibration import Calibration
+from mxfp4_linear.integrations.transformers.evaluation import evaluate
 from mxfp4_linear.weights.convert import convert
 from tests.checkpoints.helpers import DATA, SMOLLM2
 
@@ -23,3 +25,14 @@ def test_plain_rounding_agrees_with_an_independent_implementation(scheme, indepe
         perplexity = torch.stack([model(row, labels=row).loss for row in rows]).mean().exp().item()
     print(f"{scheme}: perplexity {perplexity:.2f}")
     assert perplexity == pytest.approx(independent, rel=0.03)
+
+
+@pytest.mark.parametrize(("scheme", "largest_kl"), [("w4a16", 0.10), ("w4a4", 0.32)])
+def test_rotation_and_calibration_on_unrelated_text(scheme, largest_kl, tmp_path):
+    for name, rows in IDS.items():
+        (tmp_path / name).write_text("\n".join(json.dumps({"input_ids": row}) for row in rows))
+    calibration = Calibration(tmp_path / "calib_ids")
+    convert(SMOLLM2, tmp_path / "out", scheme=scheme, rotate=True, calibrator=calibration)
+    result = evaluate(tmp_path / "out", SMOLLM2, tmp_path / "eval_ids", tokens=4096, context=512)
+    assert result.source_perplexity == pytest.approx(12.1, rel=0.01)
+    assert result.mean_kl <= largest_kl

@@ -1,5 +1,6 @@
 """The two ways to fill a skeleton: from a quantized checkpoint, and by quantizing a float one."""
 
+import math
 import re
 import warnings
 from collections.abc import Sequence
@@ -60,9 +61,7 @@ class FromQuantized:
                 self.unplaced.append(layer.name)
                 return
             is_packed = isinstance(layer, StoredLayer)
-            nbytes = (
-                _packed_bytes(layer.shape) if is_packed else 2 * layer.shape[0] * layer.shape[1]
-            )
+            nbytes = _packed_bytes(layer.shape) if is_packed else 2 * math.prod(layer.shape)
             module = self.skeleton.vacate(layer.name, path, layer.shape, nbytes)
             self.layers[path] = layer
             if "bias" in self.stored.members[layer.name] and getattr(module, "bias", None) is None:
@@ -142,5 +141,22 @@ class FromFloat:
         swap_layers(model, rest, scheme, self.output.rotate)
 
 
+class DecodedSource:
+    """The source as it is, with any FP8 layers decoded."""
+
+    def __init__(self, skeleton: Skeleton, source: Source) -> None:
+        self.skeleton = skeleton
+        self.layers: dict[str, FloatLayer] = {}
+        for layer in source.layers.values():
+            with naming(layer.name):
+                if layer.scales and (path := skeleton.path_of(layer.name)):
+                    skeleton.vacate(layer.name, path, layer.shape, 2 * math.prod(layer.shape))
+                    self.layers[path] = layer
+
+    def fill(self) -> None:
+        for path, layer in self.layers.items():
+            self.skeleton.fill_float(path, layer.read(self.skeleton.release(path)))
+
+
 def _packed_bytes(shape: tuple[int, int]) -> int:
-    return shape[0] * shape[1] * 17 // 32
+    return math.prod(shape) * 17 // 32

@@ -68,7 +68,7 @@ def build_model(
     if dtype not in (None, *FLOAT_DTYPES):
         raise MXFP4Error(f"dtype is {dtype!r}; use torch.bfloat16, torch.float16 or torch.float32")
     device_map = device if device == "auto" else {"": working_device(device)}
-    config = _model_config(checkpoint)
+    config = model_config(checkpoint)
 
     class Config(MXFP4Config):
         def vacate(self, skeleton: Skeleton, checkpoint: Checkpoint | None) -> Filling:
@@ -101,7 +101,7 @@ def build_model(
     return model
 
 
-def _model_config(checkpoint: Checkpoint) -> Any:
+def model_config(checkpoint: Checkpoint) -> Any:
     with naming(str(checkpoint.folder / CONFIG_FILE)), tempfile.TemporaryDirectory() as folder:
         model_type = checkpoint.config.get("model_type")
         if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
@@ -114,6 +114,16 @@ def _model_config(checkpoint: Checkpoint) -> Any:
             return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # each model checks its config with errors of its own
             raise MXFP4Error(f"Transformers rejects it: {' '.join(str(error).split())}") from error
+
+
+def check_causal(checkpoint: Checkpoint) -> None:
+    config = model_config(checkpoint)
+    with naming(str(checkpoint.folder)):
+        model_class = _model_class(config)
+        if config.is_encoder_decoder or not model_class.can_generate():
+            raise MXFP4Error(
+                f"{model_class.__name__} is not a causal language model, as this needs"
+            )
 
 
 def _plain_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -157,4 +167,4 @@ def _generation_config(checkpoint: Checkpoint) -> Any:
     path = checkpoint.folder / "generation_config.json"
     if path.exists():
         return transformers.GenerationConfig.from_dict(read_json(path))
-    return transformers.GenerationConfig.from_model_config(_model_config(checkpoint))
+    return transformers.GenerationConfig.from_model_config(model_config(checkpoint))

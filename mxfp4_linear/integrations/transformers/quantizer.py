@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -145,24 +146,25 @@ def enable_saving(model: Any, scheme: Scheme) -> None:
         model.hf_quantizer = MXFP4Quantizer(MXFP4Config(scheme))
 
 
-def _stand_in_for(dialect: str) -> None:
-    """Let `from_pretrained` read a dialect's MXFP4 checkpoints, and leave it its other kinds."""
+def _stand_in_for(dialect: str, has_loader: bool) -> None:
+    """Let `from_pretrained` read a dialect's MXFP4 checkpoints, and leave it its other kinds.
+
+    Where the dialect's own package is installed, its loader works and is not ours to replace,
+    except that it loads a rotated checkpoint without rotating.
+    """
     stock: Any = AUTO_QUANTIZATION_CONFIG_MAPPING[dialect]
 
     class Reader(stock):
         @classmethod
         def from_dict(cls, config_dict: Any, *args: Any, **kwargs: Any) -> Any:
-            try:
-                if read_quantization(config_dict).precisions - {"fp8"}:
+            with suppress(MXFP4Error):
+                quantization = read_quantization(config_dict)
+                if quantization.precisions - {"fp8"} and (quantization.rotation or not has_loader):
                     return StoredConfig(config_dict)
-            except MXFP4Error:
-                pass
             return stock.from_dict(config_dict, *args, **kwargs)
 
     AUTO_QUANTIZATION_CONFIG_MAPPING[dialect] = Reader
 
 
-# Where the dialect's own package is installed, its loader works, and is not ours to replace.
 for _dialect, _package in _PACKAGE_OF_DIALECT.items():
-    if importlib.util.find_spec(_package) is None:
-        _stand_in_for(_dialect)
+    _stand_in_for(_dialect, has_loader=importlib.util.find_spec(_package) is not None)

@@ -14,7 +14,13 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.integrations import experts
-from mxfp4_linear.integrations.pytorch import is_conv1d, is_linear, linear_shape, unstack_around
+from mxfp4_linear.integrations.pytorch import (
+    is_conv1d,
+    is_linear,
+    linear_shape,
+    linear_weight,
+    unstack_around,
+)
 from mxfp4_linear.weights import fp8
 from mxfp4_linear.weights.names import EXPERT_NAME
 
@@ -92,11 +98,11 @@ class Skeleton:
         del module.room
         return device
 
-    def fill_float(self, path: str, weight: torch.Tensor) -> None:
+    def fill_float(self, path: str, weight: torch.Tensor, dtype: torch.dtype | None = None) -> None:
         """Give a vacated layer an `[N, K]` float weight."""
         module = self.vacated[path]
         weight = weight.T.contiguous() if is_conv1d(module) else weight
-        module.weight = nn.Parameter(weight.to(module.weight.dtype))  # type: ignore[arg-type]
+        module.weight = nn.Parameter(weight.to(dtype or linear_weight(module).dtype))
 
     def check_shapes(self) -> None:
         """Some releases of Transformers skip this check whenever there is a quantizer."""

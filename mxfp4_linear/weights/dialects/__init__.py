@@ -96,7 +96,7 @@ class OutputFormat:
         return {f"{layer}.{names.CODES}": packed, f"{layer}.{names.SCALES}": scales}
 
     def rotation_tensors(self, layer: str) -> dict[str, torch.Tensor]:
-        """Readers that know nothing of rotations trip over this tensor, which is its purpose."""
+        """A reader that knows nothing of rotations reports this tensor, or stops at it."""
         name = Rotation(_ROTATION_NAME, [], []).matrix_name
         return {f"{layer}.{name}": sylvester_matrix()}
 
