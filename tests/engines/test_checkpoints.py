@@ -39,6 +39,16 @@ def test_rotated_checkpoints(driver, llama, logged, scheme):
     ]
 
 
+def test_llm_compressors_rotated_checkpoint(driver, tmp_path):
+    """It stores one matrix for all layers. The copy leaves out a file that is not weights."""
+    checkpoint = CHECKPOINTS / "rotated-ct-mxfp4a16"
+    with edited_copy(checkpoint, tmp_path / "copy"):
+        pass
+    with driver.running(tmp_path / "copy") as engine:
+        assert all(engine.served(layer).rotate for layer in served_layers(engine).values())
+        assert_serves(engine, checkpoint)
+
+
 @pytest.mark.parametrize("scheme", [None, "w4a16"])
 def test_a_float_checkpoint_is_quantized_to_the_bytes_that_convert_writes(
     driver, llama, monkeypatch, scheme
