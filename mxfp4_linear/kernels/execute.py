@@ -155,6 +155,8 @@ def _prepare(problem: Problem, device: torch.device) -> Launcher:
 
 
 def _tuned_plan(problem: Problem) -> Plan | None:
+    if not (problem.architecture.is_amd or problem.architecture.is_nvidia):
+        return None
     path = tuning.path_for(problem.architecture)
     choice = _tuning_table(problem.architecture, path).get(tuning.Key.of(problem))
     plan = find_candidate(problem, choice) if choice else None
@@ -169,8 +171,7 @@ def _tuned_plan(problem: Problem) -> Plan | None:
 
 @functools.cache
 def _tuning_table(architecture: Architecture, path: Path) -> tuning.Table:
-    if not (architecture.is_amd or architecture.is_nvidia):
-        return {}
+    """`path` is only part of the cache's key."""
     try:
         return tuning.read(architecture)
     except MXFP4Error as error:

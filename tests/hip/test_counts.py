@@ -1,5 +1,6 @@
 """The contest shapes: what the compiler made of them, what they do, and that they are right."""
 
+import re
 from typing import NamedTuple
 
 import pytest
@@ -62,6 +63,9 @@ def test_a_benchmark_shape_is_one_lean_kernel(shape):
     assert code.opcodes["v_cvt_scalef32_pk_fp4_bf16"] and code.opcodes["buffer_load_dwordx4"]
     assert any(opcode.startswith("v_mfma_scale") for opcode in code.opcodes)
     assert {opcode for opcode in code.opcodes if "atomic" in opcode} <= {"global_atomic_inc"}
+    # LLVM 20 drops the choice of a scale's byte, so the source must never make one.
+    multiplications = [line.text for line in code.lines.values() if "mfma" in line.text]
+    assert not any(re.search(r"op_sel\S*1", text) for text in multiplications)
 
 
 def test_a_whole_ring_of_loads_is_in_flight_before_the_first_wait():

@@ -35,7 +35,7 @@ def name(plan):
 
 @pytest.mark.parametrize("plan", VARIANTS, ids=name)
 def test_every_variant_on_a_ragged_shape(plan):
-    """K runs the loop, its tail and the padding. Types, bias and N's remainder take turns."""
+    """K runs the loop, its tail and the padding. Types, bias, rotation and N take turns."""
     turn = VARIANTS.index(plan)
     m = plan.tokens + 3 if plan.fold == 1 else plan.tokens - 1
     n = plan.rows + (20, 9, 48)[turn % 3]
@@ -43,7 +43,7 @@ def test_every_variant_on_a_ragged_shape(plan):
     bias_dtype = (None, torch.bfloat16, None, torch.float32, torch.float16)[turn % 5]
     bias = bias_dtype and oracle.random_input(1, 256, bias_dtype, seed=2)[0, :n].clone()
     x = oracle.random_input(m, k, torch.float16 if turn % 7 == 3 else torch.bfloat16)
-    _, counts = check(plan, x, *oracle.random_weight(n, k), bias, seed=turn)
+    _, counts = check(plan, x, *oracle.random_weight(n, k), bias, rotate=turn % 8 == 3, seed=turn)
     assert counts.code.metadata[".private_segment_fixed_size"] == 0
     assert not workspace.counters(x.device, 64).any()
 

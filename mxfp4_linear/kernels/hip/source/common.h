@@ -16,8 +16,8 @@ using float32 = float;
 template <typename Element, int COUNT>
 using Vector = Element __attribute__((ext_vector_type(COUNT)));
 
-// Input, Bias, HAS_BIAS, ROTATE, N, K, and the plan: TILE, ROWS, FOLD, WAVES, SPLITS, ROUNDS, DEPTH,
-// ROW_GROUPS, GRID_WIDTH and STREAM_WEIGHTS. plans.py describes them.
+// Input, Bias, HAS_BIAS, ROTATE, N, K, and the plan: TILE, ROWS, FOLD, WAVES, SPLITS, ROUNDS,
+// DEPTH, ROW_GROUPS, GRID_WIDTH and STREAM_WEIGHTS. plans.py describes them.
 #include "settings.h"
 
 constexpr int LANES = 64;
@@ -82,9 +82,11 @@ class Window {
     if constexpr (sizeof(Value) == 1) {
       return __builtin_amdgcn_raw_buffer_load_b8(resource_, offset, 0, 0);
     } else if constexpr (sizeof(Value) == 2) {
-      return __builtin_bit_cast(Value, __builtin_amdgcn_raw_buffer_load_b16(resource_, offset, 0, 0));
+      return __builtin_bit_cast(Value,
+                                __builtin_amdgcn_raw_buffer_load_b16(resource_, offset, 0, 0));
     } else {
-      return __builtin_bit_cast(Value, __builtin_amdgcn_raw_buffer_load_b32(resource_, offset, 0, 0));
+      return __builtin_bit_cast(Value,
+                                __builtin_amdgcn_raw_buffer_load_b32(resource_, offset, 0, 0));
     }
   }
 

@@ -12,15 +12,20 @@
 
 namespace mxfp4 {
 
+constexpr int THREADS = WAVES * LANES;
+
 MXFP4_INLINE Place find_place() {
-  const u32 thread = __builtin_amdgcn_workitem_id_x(), workgroup = __builtin_amdgcn_workgroup_id_x();
+  const u32 thread = __builtin_amdgcn_workitem_id_x();
+  const u32 workgroup = __builtin_amdgcn_workgroup_id_x();
   const u32 index = workgroup % GRID_WIDTH;
   const u32 wave = __builtin_amdgcn_readfirstlane(thread / LANES);
   __builtin_assume(wave < WAVES);
   return {thread % LANES, wave, index / ROW_GROUPS, index % ROW_GROUPS, workgroup / GRID_WIDTH};
 }
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(WAVES * LANES, WAVES * LANES))) void
+// Asking for two waves on a SIMD also keeps the sums out of the accumulation registers.
+extern "C"
+__attribute__((global, amdgpu_flat_work_group_size(THREADS, THREADS), amdgpu_waves_per_eu(2))) void
 mxfp4_linear(const char* x, const char* codes, const char* scales, const Bias* bias, Input* y,
              u32 tokens, Quad* partials, u32* arrivals) {
   const Place place = find_place();

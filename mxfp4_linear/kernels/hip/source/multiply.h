@@ -15,20 +15,23 @@ struct Round {
   WeightStep steps[FOLD];
 };
 
-template <int SCALE_BYTE>
-MXFP4_INLINE Sums multiply_tile(Codes weight, u32 weight_scales, const Quantized& input, Sums sums) {
+// The builtins take operands wide enough for FP8, and FP4 uses the lower half.
+MXFP4_INLINE Vector<int, 8> widen(Codes codes) {
+  return Vector<int, 8>(__builtin_shufflevector(codes, codes, 0, 1, 2, 3, -1, -1, -1, -1));
+}
+
+// Scales go in the lowest byte. The instruction can select another, but LLVM 20 drops that choice.
+template <typename Tile>
+MXFP4_INLINE Tile multiply_tile(const Quantized& weight, const Quantized& input, Tile sums) {
   constexpr int FP4 = 4;
-  // The builtins take operands wide enough for FP8, and FP4 uses the lower half.
-  const auto left = Vector<int, 8>(__builtin_shufflevector(weight, weight, 0, 1, 2, 3, -1, -1, -1, -1));
-  const auto right = Vector<int, 8>(__builtin_shufflevector(input.codes, input.codes, 0, 1, 2, 3, -1, -1, -1, -1));
-  const auto multiply = [&](auto addend) {
-    if constexpr (sizeof(addend) == sizeof(Vector<float, 4>)) {
-      return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(left, right, addend, FP4, FP4, SCALE_BYTE, weight_scales, 0, input.scale);
-    } else {
-      return __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(left, right, addend, FP4, FP4, SCALE_BYTE, weight_scales, 0, input.scale);
-    }
-  };
-  return multiply(sums);
+  const auto left = widen(weight.codes), right = widen(input.codes);
+  if constexpr (sizeof(Tile) == sizeof(Vector<float, 4>)) {
+    return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(left, right, sums, FP4, FP4, 0,
+                                                            weight.scale, 0, input.scale);
+  } else {
+    return __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(left, right, sums, FP4, FP4, 0,
+                                                           weight.scale, 0, input.scale);
+  }
 }
 
 // Bring the next step's input into the lanes of the real tokens. What the other lanes then hold
@@ -46,13 +49,9 @@ MXFP4_INLINE void multiply_round(const Round& round, Quantized input, WaveSums& 
       for (int word = 0; word < 4; ++word) input.codes[word] = from_next_step(input.codes[word]);
       input.scale = from_next_step(input.scale);
     }
-    const WeightStep& weight = round.steps[step];
 #pragma unroll
     for (int tile = 0; tile < ROW_TILES; ++tile) {
-      const u32 scales = weight.scales[tile / TILES_A_SCALE_LOAD];
-      sums.tiles[tile] = tile % TILES_A_SCALE_LOAD
-                             ? multiply_tile<1>(weight.codes[tile], scales, input, sums.tiles[tile])
-                             : multiply_tile<0>(weight.codes[tile], scales, input, sums.tiles[tile]);
+      sums.tiles[tile] = multiply_tile(round.steps[step].tile(tile), input, sums.tiles[tile]);
     }
   }
 }
@@ -67,8 +66,11 @@ class WaveProduct {
 
   MXFP4_INLINE WaveSums compute() {
     WaveSums sums = pipelined();
-    // Blocks no larger than 2^-122 are rare enough to pay for a second pass, which keeps the first one free
-    // of branches. It adds in the same order, so other tokens keep their bits.
+    // Use the sums here. LLVM 20 would move the multiplications past the branch, and spill.
+#pragma unroll
+    for (const Sums& tile : sums.tiles) asm volatile("" : : "v"(tile));
+    // Blocks no larger than 2^-122 are rare enough to pay for a second pass, which keeps the first
+    // one free of branches. It adds in the same order, so other tokens keep their bits.
     if (DIRECT && __builtin_expect(lanes_where(extremes_.saw_tiny_block()) != 0, false)) {
       sums = one_round_at_a_time();
     }

@@ -23,7 +23,9 @@ class InputReader {
     const u32 offset = inside ? token_ * TOKEN_BYTES + block * sizeof(InputBlock) : Window::OUTSIDE;
     InputBlock loaded;
 #pragma unroll
-    for (int part = 0; part < 4; ++part) loaded.words[part] = window_.load_16_bytes(offset + 16 * part);
+    for (int part = 0; part < 4; ++part) {
+      loaded.words[part] = window_.load_16_bytes(offset + 16 * part);
+    }
     return loaded;
   }
 
@@ -39,6 +41,10 @@ constexpr int TILES_A_SCALE_LOAD = TILE == 16 && ROW_TILES > 1 ? 2 : 1;
 struct WeightStep {
   Codes codes[ROW_TILES];
   u32 scales[ROW_TILES / TILES_A_SCALE_LOAD];
+
+  MXFP4_INLINE Quantized tile(int index) const {
+    return {codes[index], scales[index / TILES_A_SCALE_LOAD] >> 8 * (index % TILES_A_SCALE_LOAD)};
+  }
 };
 
 class WeightReader {
@@ -53,7 +59,8 @@ class WeightReader {
     WeightStep loaded;
 #pragma unroll
     for (int tile = 0; tile < ROW_TILES; ++tile) {
-      loaded.codes[tile] = codes_.load_16_bytes<STREAM_WEIGHTS>(codes + code_offset(tile * TILE, 0));
+      loaded.codes[tile] =
+          codes_.load_16_bytes<STREAM_WEIGHTS>(codes + code_offset(tile * TILE, 0));
       if (tile % TILES_A_SCALE_LOAD) continue;
       const u32 offset = scales + scale_offset(tile * TILE, 0);
       loaded.scales[tile / TILES_A_SCALE_LOAD] =
@@ -66,10 +73,12 @@ class WeightReader {
   static constexpr u32 ROW_BYTES = PADDED_BLOCKS * sizeof(Codes);
 
   // Scales are padded to 256 rows, so only the codes can end inside a group of rows.
-  MXFP4_INLINE WeightReader(const char* codes, const char* scales, u32 first_row, u32 row, u32 block)
+  MXFP4_INLINE WeightReader(const char* codes, const char* scales, u32 first_row, u32 row,
+                            u32 block)
       : codes_(codes + u64(first_row) * ROW_BYTES,
                (PADDED_N % ROWS ? smaller<u32>(PADDED_N - first_row, ROWS) : ROWS) * ROW_BYTES),
-        scales_(scales + u64(first_row / 32) * 32 * PADDED_BLOCKS, (ROWS + 31) / 32 * 32 * PADDED_BLOCKS),
+        scales_(scales + u64(first_row / 32) * 32 * PADDED_BLOCKS,
+                (ROWS + 31) / 32 * 32 * PADDED_BLOCKS),
         lane_codes_(code_offset(row, block)),
         lane_scales_(scale_offset(first_row % 32 + row, block)) {}
 

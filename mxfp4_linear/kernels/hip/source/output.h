@@ -37,7 +37,8 @@ class Output {
     for (int quad = 0; quad < QUADS; ++quad) {
       const Sums& tile = sums.tiles[quad / TILE_QUADS];
       const int first = quad % TILE_QUADS * 4;
-      exchange[place_.wave][quad][place_.lane] = Quad{tile[first], tile[first + 1], tile[first + 2], tile[first + 3]};
+      exchange[place_.wave][quad][place_.lane] =
+          Quad{tile[first], tile[first + 1], tile[first + 2], tile[first + 3]};
     }
     workgroup_barrier();
     if (!has_outputs_) return;
@@ -60,7 +61,9 @@ class Output {
     };
     if (has_outputs_) {
 #pragma unroll
-      for (int owned = 0; owned < OWNED_QUADS; ++owned) partial(place_.split, owned) = totals_[owned];
+      for (int owned = 0; owned < OWNED_QUADS; ++owned) {
+        partial(place_.split, owned) = totals_[owned];
+      }
     }
     if (!is_last_to_arrive(arrivals + tile)) return false;
     if (has_outputs_) {
@@ -81,7 +84,9 @@ class Output {
     for (int owned = 0; owned < OWNED_QUADS; ++owned) {
       Quad total = totals_[owned];
 #pragma unroll
-      for (int index = 0; index < 4 && HAS_BIAS; ++index) total[index] += float(bias_[4 * owned + index]);
+      for (int index = 0; index < 4 && HAS_BIAS; ++index) {
+        total[index] += float(bias_[4 * owned + index]);
+      }
       const auto rounded = __builtin_convertvector(total, Vector<Input, 4>);
       const u32 row = first_row(owned);
       if constexpr (N % 4 == 0) {
@@ -113,7 +118,8 @@ class Output {
       __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
       wait_for_memory();
       // The increment wraps at SPLITS, which leaves the counter zero for the next launch.
-      const u32 before = __builtin_amdgcn_atomic_inc32(counter, SPLITS - 1, __ATOMIC_RELAXED, "agent");
+      const u32 before =
+          __builtin_amdgcn_atomic_inc32(counter, SPLITS - 1, __ATOMIC_RELAXED, "agent");
       is_last = before == SPLITS - 1;
       if (before == SPLITS - 1) __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent");
       wait_for_memory();

@@ -20,9 +20,9 @@ struct Quantized {
 // Magnitudes are compared as the bits of a float32, which order NaN above Inf.
 constexpr u32 INFINITY_BITS = 0x7f800000;
 constexpr u32 EXPONENT_SHIFT = 23;
-constexpr u32 EVEN_RULE_CARRY = 0x200000;    // from 1.75 up, the scale doubles
+constexpr u32 EVEN_RULE_CARRY = 0x200000;        // from 1.75 up, the scale doubles
 constexpr u32 LARGEST_UNSATURATED = 0x7f5fffff;  // a doubled scale above this would overflow
-constexpr u32 SCALE_BELOW_LARGEST = 2;       // the largest code, 6, has the exponent 2
+constexpr u32 SCALE_BELOW_LARGEST = 2;           // the largest code, 6, has the exponent 2
 // From this scale up, a subnormal rounds to code 0 whether or not the hardware flushes it.
 constexpr u32 SMALLEST_SAFE_SCALE = 3;
 constexpr u32 SMALLEST_SAFE_BITS = (SMALLEST_SAFE_SCALE + SCALE_BELOW_LARGEST) << EXPONENT_SHIFT;

@@ -1,0 +1,40 @@
+"""Print the table in docs/hip.md that sets the hip backend's counts beside Triton's."""
+
+from mxfp4_linear.kernels import hip, triton
+from mxfp4_linear.kernels.dispatch import choose_plan
+from mxfp4_linear.weights.packed import PackedWeight
+from tests import oracle
+from tests.emulator import emulate
+from tests.emulator.hip_stand_in import emulated_hip
+from tests.hip.support import problem_of
+from tests.hip.test_counts import CONTEST_ENTRY
+
+SHAPES = [*CONTEST_ENTRY, (1, 4096, 4096), (32, 14336, 4096), (64, 14336, 4096), (128, 4096, 4096)]
+COLUMNS = ["M x N x K", "Launches", "Instructions a wave", "In all, thousands", "Reads", "Dispatch"]
+
+
+def cells(backend, x, weight):
+    problem = problem_of(x, weight.n)
+    with emulate() as device, emulated_hip():
+        backend.prepare(problem, backend.plan(problem), x.device)(x, weight, None)
+    launches, least_bytes = device.launches, x.nbytes + weight.n * weight.k * 17 / 32
+    return [
+        str(len(launches)),
+        " + ".join(f"{launch.instructions / launch.waves:.0f}" for launch in launches),
+        f"{sum(launch.instructions for launch in launches) / 1000:.0f}",
+        f"{sum(launch.bytes_read for launch in launches) / least_bytes:.1f}",
+    ]
+
+
+def print_row(row):
+    print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    print_row(COLUMNS)
+    print("|---" * len(COLUMNS) + "|")
+    for m, n, k in SHAPES:
+        x, weight = oracle.random_input(m, k), PackedWeight.from_plain(*oracle.random_weight(n, k))
+        pairs = zip(cells(hip, x, weight), cells(triton, x, weight), strict=True)
+        chosen = choose_plan(problem_of(x, n), usable=["hip", "triton"]).backend
+        print_row([f"{m} x {n} x {k}", *map(", ".join, pairs), chosen])
