@@ -6,7 +6,6 @@ import pytest
 from mxfp4_linear.kernels import aiter, execute, tuning
 from tests.dispatch import aiter_stand_in
 from tests.emulator import emulate
-from tests.emulator.hip_stand_in import emulated_hip
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +20,7 @@ def tuning_file(tmp_path, monkeypatch):
 
 @pytest.fixture
 def mi355x():
-    with emulate() as device, emulated_hip():
+    with emulate() as device:
         yield device
 
 

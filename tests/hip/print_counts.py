@@ -5,7 +5,6 @@ from mxfp4_linear.kernels.dispatch import choose_plan
 from mxfp4_linear.weights.packed import PackedWeight
 from tests import oracle
 from tests.emulator import emulate
-from tests.emulator.hip_stand_in import emulated_hip
 from tests.hip.support import problem_of
 from tests.hip.test_counts import CONTEST_ENTRY
 
@@ -15,7 +14,7 @@ COLUMNS = ["M x N x K", "Launches", "Instructions a wave", "In all, thousands", 
 
 def cells(backend, x, weight):
     problem = problem_of(x, weight.n)
-    with emulate() as device, emulated_hip():
+    with emulate() as device:
         backend.prepare(problem, backend.plan(problem), x.device)(x, weight, None)
     launches, least_bytes = device.launches, x.nbytes + weight.n * weight.k * 17 / 32
     return [

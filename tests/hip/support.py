@@ -2,12 +2,11 @@
 
 import torch
 
-from mxfp4_linear.kernels import hip
+from mxfp4_linear.kernels import hip, workspace
 from mxfp4_linear.kernels.problem import MI355X, Problem, token_bucket
 from mxfp4_linear.weights.packed import PackedWeight
 from tests import oracle
 from tests.emulator import emulate
-from tests.emulator.hip_stand_in import emulated_hip
 
 
 def problem_of(x, n, bias=None, rotate=False):
@@ -19,8 +18,9 @@ def run(plan, x, packed, scales, bias=None, rotate=False, **options):
     """Returns the output and the counts. Scale 255 is finite here: NaN must not come from it."""
     problem = problem_of(x, len(packed), bias, rotate)
     weight = PackedWeight.from_plain(packed, scales)
-    with emulate(scale_255=1.0, **options) as device, emulated_hip():
+    with emulate(scale_255=1.0, **options) as device:
         y = hip.prepare(problem, plan or hip.plan(problem), torch.device("cpu"))(x, weight, bias)
+        assert not workspace.counters(x.device, 64).any(), "the counters must be left zero"
     (counts,) = device.launches
     return y, counts
 

@@ -8,34 +8,27 @@ import torch
 
 from mxfp4_linear import MXFP4Linear
 from mxfp4_linear.kernels import hip
+from mxfp4_linear.kernels.binary import resources_of
 from mxfp4_linear.kernels.hip import rules
 from mxfp4_linear.kernels.problem import MI355X, Problem
 from tests import oracle
 from tests.emulator import CodeObject, emulate
-from tests.emulator.hip_stand_in import emulated_hip
 from tests.hip.support import check, problem_of
 
 
 class Figures(NamedTuple):
     instructions: int
-    registers: int
-    lds_bytes: int
-    waves: int = 4
-
-    @property
-    def waves_a_simd(self):
-        by_registers = 512 // (-(-self.registers // 8) * 8)
-        return min(8, by_registers, 160 * 1024 // self.lds_bytes * self.waves // 4)
+    waves_a_simd: int
 
 
 # The strongest HIP entry of GPU MODE's amd-mxfp4-mm contest, read from its disassembly.
 CONTEST_ENTRY = {
-    (4, 2880, 512): Figures(466, 45, 3136),
-    (16, 2112, 7168): Figures(1026, 112, 16384),
-    (32, 4096, 512): Figures(389, 48, 8192),
-    (32, 2880, 512): Figures(389, 48, 8192),
-    (64, 7168, 2048): Figures(1170, 144, 32768),
-    (256, 3072, 1536): Figures(958, 116, 32768),
+    (4, 2880, 512): Figures(466, 8),
+    (16, 2112, 7168): Figures(1026, 4),
+    (32, 4096, 512): Figures(389, 8),
+    (32, 2880, 512): Figures(389, 8),
+    (64, 7168, 2048): Figures(1170, 3),
+    (256, 3072, 1536): Figures(958, 4),
 }
 CONTEST_SHAPES = [
     *CONTEST_ENTRY,
@@ -50,16 +43,14 @@ CONTEST_SHAPES = [
 def test_a_benchmark_shape_is_one_lean_kernel(shape):
     problem = Problem(MI355X, "w4a4", *shape)
     plan = hip.plan(problem)
-    with emulated_hip():
+    with emulate():
         (binary,) = hip.binaries(problem, plan)
-    code, rival = CodeObject(binary.image), CONTEST_ENTRY[shape]
-    registers, lds_bytes = code.metadata[".vgpr_count"], code.metadata[".group_segment_fixed_size"]
-    ours = Figures(code.opcodes.total(), registers, lds_bytes, plan.waves)
+    code, resources = CodeObject(binary.image), resources_of(binary, "gfx950")
 
-    assert ours.instructions <= 1.25 * rival.instructions
-    assert ours.waves_a_simd >= rival.waves_a_simd
+    assert code.opcodes.total() <= 1.25 * CONTEST_ENTRY[shape].instructions
+    assert resources.waves_per_simd >= CONTEST_ENTRY[shape].waves_a_simd
     assert binary.workgroups >= MI355X.compute_units * 2 / 3
-    assert code.metadata[".vgpr_spill_count"] == code.metadata[".sgpr_spill_count"] == 0
+    assert resources.spills == resources.scratch_bytes == 0
     assert code.opcodes["v_cvt_scalef32_pk_fp4_bf16"] and code.opcodes["buffer_load_dwordx4"]
     assert any(opcode.startswith("v_mfma_scale") for opcode in code.opcodes)
     assert {opcode for opcode in code.opcodes if "atomic" in opcode} <= {"global_atomic_inc"}
@@ -71,7 +62,7 @@ def test_a_benchmark_shape_is_one_lean_kernel(shape):
 def test_a_whole_ring_of_loads_is_in_flight_before_the_first_wait():
     problem = Problem(MI355X, "w4a4", 16, 2112, 7168)
     plan = hip.plan(problem)
-    with emulated_hip():
+    with emulate():
         (binary,) = hip.binaries(problem, plan)
     text = "\n".join(line.text for line in CodeObject(binary.image).lines.values())
     loads_a_round = 4 + plan.fold * plan.rows // plan.tile
@@ -107,7 +98,7 @@ def test_the_rules_know_what_a_round_costs(dtype, rotate):
 def test_a_contest_shape_at_full_size(shape):
     m, n, k = shape
     x, (packed, scales) = oracle.random_input(m, k), oracle.random_weight(n, k)
-    with emulate() as device, emulated_hip():
+    with emulate() as device:
         y = MXFP4Linear.from_packed(packed, scales)(x)
     oracle.assert_matches(y, x, packed, scales)
     assert {launch.code.name for launch in device.launches} == {"mxfp4_linear"}

@@ -8,14 +8,13 @@ import pytest
 import torch
 
 from mxfp4_linear import quantize
-from mxfp4_linear.kernels import hip, workspace
+from mxfp4_linear.kernels import hip
 from mxfp4_linear.kernels.hip import rules
 from mxfp4_linear.kernels.hip.plans import HipPlan
 from mxfp4_linear.kernels.runtime.driver import DriverError
 from mxfp4_linear.weights.packed import PackedWeight, buffer_shapes
 from tests import oracle
 from tests.emulator import emulate
-from tests.emulator.hip_stand_in import emulated_hip
 from tests.hip.support import check, problem_of, run
 
 DTYPES = [torch.bfloat16, torch.float16]
@@ -45,7 +44,6 @@ def test_every_variant_on_a_ragged_shape(plan):
     x = oracle.random_input(m, k, torch.float16 if turn % 7 == 3 else torch.bfloat16)
     _, counts = check(plan, x, *oracle.random_weight(n, k), bias, rotate=turn % 8 == 3, seed=turn)
     assert counts.code.metadata[".private_segment_fixed_size"] == 0
-    assert not workspace.counters(x.device, 64).any()
 
 
 @pytest.mark.parametrize(("depth", "rounds"), [(1, 1), (3, 3), (3, 5), (3, 10)])
@@ -130,8 +128,7 @@ def test_split_k_gives_the_same_bits_in_any_order_of_arrival():
         (r"vmcnt\(\d+\)", "vmcnt(63)", "MissingWait"),
     ],
 )
-def test_its_fences_and_waits_are_needed(pattern, replacement, fault, monkeypatch):
-    monkeypatch.setattr(workspace, "_arenas", {})  # a launch that dies leaves its counters dirty
+def test_its_fences_and_waits_are_needed(pattern, replacement, fault):
     x, weight = oracle.random_input(20, 1536), oracle.random_weight(64, 1536)
     with pytest.raises(DriverError, match=fault):
         run(SPLIT, x, *weight, edit=lambda text: re.sub(pattern, replacement, text))
@@ -153,7 +150,7 @@ def test_the_last_outputs_of_tensors_past_4_gib(m, n, k, monkeypatch):
     x[-1:], codes[-32:], all_scales[n - 32 : n] = tail_x, tail.codes, tail.scales[:32]
     problem = problem_of(x, n)
     last = (plan.token_groups(m) - 1) * plan.grid_width(problem) + plan.row_groups(n) - 1
-    with emulate(workgroups=[last]), emulated_hip():
+    with emulate(workgroups=[last]):
         launch = hip.prepare(problem, plan, x.device)
         y = launch(x, PackedWeight(codes, all_scales, ranges, n, k, 0), None)
     oracle.assert_matches(y[-1:, -32:], tail_x, packed, scales)

@@ -16,7 +16,7 @@ from mxfp4_linear.kernels.runtime.compiler import CompileError, Program
 from mxfp4_linear.kernels.runtime.driver import DriverError
 from tests import oracle
 from tests.emulator import emulate
-from tests.emulator.hip_stand_in import emulated_hip, stand_in
+from tests.emulator.hip_stand_in import stand_in
 from tests.hip.support import check
 
 SOURCE = """#include "value.h"
@@ -31,7 +31,7 @@ PROGRAM = Program(
 @pytest.fixture
 def stand_in_hip(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    with emulate(), emulated_hip():
+    with emulate():
         yield stand_in()
 
 
