@@ -17,7 +17,8 @@ from mxfp4_linear.format import (
     quantize,
 )
 from mxfp4_linear.kernels import execute
-from mxfp4_linear.kernels.problem import TOKEN_BUCKETS, Plan, token_bucket
+from mxfp4_linear.kernels.problem import TOKEN_BUCKETS, Plan
+from mxfp4_linear.kernels.warmup import CallSettings, prepare_all
 from mxfp4_linear.weights.packed import PackedWeight
 from mxfp4_linear.weights.placeholder import WeightPlaceholder
 from mxfp4_linear.weights.stored import read_layer
@@ -185,9 +186,7 @@ class MXFP4Linear(nn.Linear):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, scheme={self.scheme}" + ", rotate=True" * self.rotate
 
-    def _call_settings(
-        self, dtype: torch.dtype | None
-    ) -> tuple[torch.dtype, PackedWeight, torch.Tensor | None, Scheme, bool]:
+    def _call_settings(self, dtype: torch.dtype | None) -> CallSettings:
         dtype = dtype or self.dtype_marker.dtype
         return dtype, self.packed_weight, self.bias, self.scheme, self.rotate
 
@@ -275,12 +274,8 @@ def warm_up(
 
     `dtype` is that of the inputs, and defaults to each layer's own.
     """
-    buckets = [bucket for bucket in TOKEN_BUCKETS if bucket <= token_bucket(max_tokens)]
-    for layer in model.modules():
-        if isinstance(layer, MXFP4Linear) and layer.out_features:
-            with naming(layer.label):
-                for bucket in buckets:
-                    execute.launcher_for(bucket, *layer._call_settings(dtype))
+    layers = (layer for layer in model.modules() if isinstance(layer, MXFP4Linear))
+    prepare_all((layer._call_settings(dtype) for layer in layers if layer.out_features), max_tokens)
 
 
 def _frozen(tensor: torch.Tensor) -> nn.Parameter:

@@ -24,7 +24,7 @@ class WeightPlaceholder(torch.Tensor):
         placeholder.layer_name = layer_name
         return placeholder
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"WeightPlaceholder(shape={list(self.shape)}, {self.dtype}, {self.device})"
 
     @classmethod

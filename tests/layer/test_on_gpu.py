@@ -5,6 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from mxfp4_linear import warm_up
+from mxfp4_linear.kernels.dispatch import backend_module
+from mxfp4_linear.kernels.runtime.compiler import Compiler
 from tests import oracle
 from tests.oracle import random_input, random_weight
 
@@ -80,3 +83,19 @@ def test_offsets_past_two_to_the_31(gpu_backend, scheme, tokens, n, k):
     x, layer = x[-8:].clone(), None
     torch.cuda.empty_cache()
     oracle.assert_matches(corner, x, packed, scales, scheme=scheme, sum_bits=bits)
+
+
+def test_nothing_compiles_or_loads_after_warm_up(gpu_backend, scheme, monkeypatch):
+    import triton
+
+    layer = gpu_backend.layer(*random_weight(96, 512), scheme=scheme)
+    warm_up(layer)
+
+    def refuse(*arguments, **options):
+        pytest.fail("a kernel was prepared while serving")
+
+    monkeypatch.setattr(backend_module(gpu_backend.name), "prepare", refuse)
+    monkeypatch.setattr(Compiler, "cached", refuse)
+    monkeypatch.setattr(triton.compiler.compiler.CompiledKernel, "__init__", refuse)
+    x = random_input(4096, 512, device="cuda")
+    assert all(layer(x[:tokens]).shape == (tokens, 96) for tokens in range(1, 4097))

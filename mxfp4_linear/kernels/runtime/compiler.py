@@ -1,6 +1,7 @@
 """NVRTC and hiprtc, which offer the same calls under two prefixes."""
 
 import ctypes
+import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,12 @@ class Program:
     headers: Mapping[str, str]  # the text of each file that the source includes, by name
     options: Sequence[str]
 
+    @property
+    def identity(self) -> str:
+        """A digest of everything that decides the machine code, but the compiler."""
+        parts = [self.source, dict(self.headers), list(self.options)]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
 
 class Compiler:
     """`prefix` starts every call's name, and `binary` ends that of the call for machine code."""
@@ -37,9 +44,8 @@ class Compiler:
 
     def cached(self, program: Program) -> bytes:
         """Return the program's machine code, from the disk cache if it is there."""
-        compiler = [self._prefix, self.version]
-        identity = [compiler, program.source, dict(program.headers), list(program.options)]
-        return cached_binary(json.dumps(identity, sort_keys=True), lambda: self.compile(program)[0])
+        identity = f"{self._prefix} {self.version} {program.identity}"
+        return cached_binary(identity, lambda: self.compile(program)[0])
 
     def compile(self, program: Program) -> tuple[bytes, str]:
         """Return machine code and the compiler's log. Threads may compile at the same time."""

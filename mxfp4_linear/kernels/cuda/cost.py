@@ -1,0 +1,139 @@
+"""Estimate a plan's time, to rank the plans of one problem.
+
+The terms are what the kernels do. Their weights, in nanoseconds, are fitted to an H100 by
+benchmarks/fit_cuda_costs.py; on another card `mxfp4-linear tune` times the best few.
+"""
+
+from typing import NamedTuple
+
+from mxfp4_linear.kernels.cuda.plans import (
+    STEP,
+    CudaPlan,
+    DecodePlan,
+    GemmPlan,
+    resident_clusters,
+    transforms_input,
+)
+from mxfp4_linear.kernels.problem import Problem
+from mxfp4_linear.weights.layout import ceil_div
+
+
+class Work(NamedTuple):
+    """What the busiest multiprocessor does. A round is one step of each warp in its block."""
+
+    megabytes: float  # of weights, over the whole card
+    waves: int  # tiles, one after another
+    rounds: int  # for each tile
+    warps_per_scheduler: int
+    tiles: int  # of 16 rows, for each warp
+    tokens: int  # in a tile
+    round_kilobytes: float  # from L2
+    rounds_ahead: int  # that the shorter queue covers
+    shared_kilobytes: float
+    input_blocks: int  # of 32 elements, that a decode block copies before it starts
+    transforms_input: bool
+    restarts: int  # to refill x
+    splits: int
+    partial_sums: int
+
+
+class Costs(NamedTuple):
+    launch: float
+    megabyte: float
+    wave: float
+    warp_step: float
+    tile_decode: float
+    tile_token_issue: float
+    tile_token_product: float
+    round_latency: float
+    tile_latency: float
+    token_latency: float
+    load_latency: float
+    l2_kilobyte: float
+    shared_kilobyte: float
+    input_block: float
+    transformed_block: float
+    restart: float
+    cluster: float
+    remote_sum: float
+    local_sum: float
+
+
+# fitted: begin
+DECODE = Costs(
+    1500, 340, 300, 25, 100, 1.2, 1, 100, 100, 2, 700, 15, 2, 0.7, 1.3, 800, 300, 0.08, 0.04
+)
+GEMM_16_BITS = Costs(
+    2300, 340, 500, 50, 140, 0.1, 2.5, 120, 130, 2, 700, 15, 1, 0.01, 0.01, 1, 300, 0.08, 0.04
+)
+GEMM_FLOAT8 = Costs(
+    3300, 340, 800, 50, 60, 0.3, 1.5, 150, 60, 2, 700, 15, 1, 0.01, 0.01, 1, 300, 0.08, 0.04
+)
+# fitted: end
+
+
+def microseconds(problem: Problem, plan: CudaPlan) -> float:
+    return nanoseconds(work_of(problem, plan), costs_of(plan)) / 1000
+
+
+def costs_of(plan: CudaPlan) -> Costs:
+    if isinstance(plan, GemmPlan):
+        return GEMM_FLOAT8 if plan.float8 else GEMM_16_BITS
+    return DECODE
+
+
+def work_of(problem: Problem, plan: CudaPlan) -> Work:
+    steps = plan.split(problem.k).length // STEP
+    tiles = plan.tile_count(problem.tokens, problem.n)
+    round_bytes = plan.warps * plan.ring_bytes / plan.depth
+    if isinstance(plan, DecodePlan):
+        rounds, rounds_ahead = ceil_div(steps, plan.k_warps), plan.depth
+        input_blocks, restarts = 4 * steps * plan.tokens, ceil_div(steps, plan.chunk_steps) - 1
+    else:
+        assert isinstance(plan, GemmPlan)
+        rounds, rounds_ahead = steps, min(plan.depth, plan.stages - 1)
+        input_blocks, restarts = 0, 0
+        round_bytes += plan.k_warps * plan.tokens * STEP * plan.operand_bytes
+    return Work(
+        megabytes=problem.n * problem.k * 17 / 32e6,
+        waves=ceil_div(tiles, resident_clusters(problem.architecture, plan.splits)),
+        rounds=rounds,
+        warps_per_scheduler=ceil_div(plan.warps, 4),
+        tiles=plan.tiles,
+        tokens=max(plan.tokens, 8),
+        round_kilobytes=round_bytes / 1000,
+        rounds_ahead=rounds_ahead,
+        shared_kilobytes=plan.shared_bytes / 1000,
+        input_blocks=input_blocks,
+        transforms_input=transforms_input(problem),
+        restarts=restarts,
+        splits=plan.splits,
+        partial_sums=plan.k_warps * plan.tokens * plan.rows,
+    )
+
+
+def nanoseconds(work: Work, costs: Costs) -> float:
+    """Only arithmetic, so that the fit can pass arrays."""
+    tile_issue = costs.tile_decode + work.tokens * costs.tile_token_issue
+    one_round = _slowest(
+        work.warps_per_scheduler * (costs.warp_step + work.tiles * tile_issue),
+        work.warps_per_scheduler * work.tiles * work.tokens * costs.tile_token_product,
+        costs.round_latency + work.tiles * (costs.tile_latency + work.tokens * costs.token_latency),
+        costs.load_latency / work.rounds_ahead,
+        work.round_kilobytes * costs.l2_kilobyte,
+    )
+    start = work.input_blocks * (
+        costs.input_block + work.transforms_input * costs.transformed_block
+    )
+    start += work.restarts * costs.restart
+    finish = work.partial_sums * (costs.local_sum + (work.splits > 1) * costs.remote_sum)
+    finish += (work.splits - 1) * costs.cluster
+    streaming = _slowest(work.waves * work.rounds * one_round, work.megabytes * costs.megabyte)
+    # A small block lets the next kernel start beside it.
+    launch = costs.launch + work.shared_kilobytes * costs.shared_kilobyte
+    return launch + streaming + work.waves * (costs.wave + start + finish)
+
+
+def _slowest(*times: float) -> float:
+    """Units that work at the same time: the longest counts, and a close second adds a little."""
+    return sum(time**4 for time in times) ** 0.25

@@ -1,0 +1,119 @@
+"""The two kernels' plans, and the resources that follow from them."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+from mxfp4_linear.kernels.problem import Architecture, Plan, Problem
+from mxfp4_linear.kernels.split_k import SplitK, split_k
+from mxfp4_linear.weights.layout import ceil_div, round_up
+
+STEP = 128  # elements of K that a warp takes at once
+ROW_TERMS_BYTES = 16
+
+
+@dataclass(frozen=True)
+class CudaPlan(Plan):
+    backend: ClassVar[str] = "cuda"
+
+    tokens: int  # that one block takes
+    tiles: int  # of 16 rows, for each warp
+    row_warps: int
+    k_warps: int  # warps that share rows and divide K
+    splits: int  # blocks in a cluster, which divide K
+    depth: int  # steps of weights that each warp has in flight
+    prefetch: int  # steps of weights that each warp pulls into L2 while the previous kernel ends
+    overlap: bool  # whether it may start before the previous kernel ends
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.tiles * self.row_warps
+
+    @property
+    def warps(self) -> int:
+        return self.row_warps * self.k_warps
+
+    @property
+    def k_parts(self) -> int:
+        """The number of contiguous ranges that K is cut into."""
+        return self.splits
+
+    @property
+    def ring_bytes(self) -> int:
+        return self.depth * (1024 * self.tiles + 256)
+
+    @property
+    def partial_sum_bytes(self) -> int:
+        return self.k_warps * self.tokens * (self.rows + 4) * 4
+
+    def split(self, k: int) -> SplitK:
+        return split_k(k, STEP, self.k_parts)
+
+    def tile_count(self, tokens: int, n: int) -> int:
+        return ceil_div(tokens, self.tokens) * ceil_div(n, self.rows)
+
+
+@dataclass(frozen=True)
+class DecodePlan(CudaPlan):
+    """source/decode.cu"""
+
+    chunk_steps: int  # steps of x in shared memory at a time
+
+    @property
+    def shared_bytes(self) -> int:
+        queues = self.warps * self.ring_bytes + self.chunk_steps * self.tokens * STEP * 2
+        return self.rows * ROW_TERMS_BYTES + max(queues, self.partial_sum_bytes)
+
+
+@dataclass(frozen=True)
+class GemmPlan(CudaPlan):
+    """source/gemm.cu, after source/stage.cu where x needs preparing."""
+
+    stages: int  # steps of x in shared memory
+    float8: bool
+
+    @property
+    def k_parts(self) -> int:
+        return self.splits * self.k_warps
+
+    @property
+    def span(self) -> int:
+        """Tokens in one instruction. float8's second set of sums leaves room for 128."""
+        return self.tokens // 2 if self.float8 and self.tokens > 128 else self.tokens
+
+    @property
+    def operand_bytes(self) -> int:
+        return 1 if self.float8 else 2
+
+    @property
+    def shared_bytes(self) -> int:
+        header = round_up(self.rows * ROW_TERMS_BYTES + 128 + 16 * self.stages * self.k_warps, 1024)
+        inputs = self.k_warps * self.stages * self.tokens * STEP * self.operand_bytes
+        partial_sums = self.partial_sum_bytes if self.k_parts > 1 else 0
+        return header + max(inputs + self.warps * self.ring_bytes, partial_sums)
+
+
+def shared_limit(architecture: Architecture) -> int:
+    """Return the most shared memory that one block may have."""
+    kibibytes = {80: 163, 87: 163, 90: 227}.get(architecture.capability, 99)
+    return kibibytes * 1024
+
+
+def resident_clusters(architecture: Architecture, blocks: int) -> int:
+    """Return how many clusters run at once, with a multiprocessor for each block.
+
+    A cluster cannot span two groups of multiprocessors, and those come in uneven sizes: an H100 has
+    room for 66 pairs but only 30 clusters of four.
+    """
+    usable = architecture.compute_units if blocks <= 2 else architecture.compute_units * 10 // 11
+    return max(usable // blocks, 1)
+
+
+def transforms_input(problem: Problem) -> bool:
+    return problem.scheme == "w4a4" or problem.rotate
+
+
+def multiplies_float16(problem: Problem) -> bool:
+    """Rounded activations always fit bfloat16, where they can overflow float16."""
+    return problem.scheme == "w4a16" and problem.dtype == torch.float16

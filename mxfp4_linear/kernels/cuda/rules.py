@@ -1,0 +1,142 @@
+"""List the plans that fit a problem and the card, and rank them by the cost model."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from mxfp4_linear.kernels.cuda.cost import microseconds
+from mxfp4_linear.kernels.cuda.plans import (
+    ROW_TERMS_BYTES,
+    STEP,
+    CudaPlan,
+    DecodePlan,
+    GemmPlan,
+    multiplies_float16,
+    resident_clusters,
+    shared_limit,
+)
+from mxfp4_linear.kernels.problem import Problem, Unsupported
+from mxfp4_linear.kernels.split_k import split_k
+from mxfp4_linear.weights.layout import ceil_div
+from mxfp4_linear.weights.packed import ScaleSpread
+
+MOST_DECODE_TOKENS = 32
+_CAPABILITIES = (80, 86, 87, 89, 90)
+_HOPPER = 90
+_REGISTERS_PER_UNIT = 65536
+_TOKEN_TILES = (16, 24, 32, 48, 64, 96, 128, 192, 256)
+# (tiles for each warp, row warps, K warps)
+_GEMM_WARPS = (
+    (1, 4, 1),
+    (1, 4, 2),
+    (1, 4, 4),
+    (1, 8, 1),
+    (1, 8, 2),
+    (1, 12, 1),
+    (1, 16, 1),
+    (2, 4, 2),
+    (2, 8, 1),
+)
+# (steps of weights, steps of x), the longest first
+_QUEUE_LENGTHS = ((6, 6), (4, 4), (3, 3), (3, 2))
+
+
+@functools.lru_cache(maxsize=1024)
+def ranked_plans(problem: Problem) -> tuple[CudaPlan, ...]:
+    """Return the plans that can run the problem, the fastest by estimate first."""
+    _check_supported(problem)
+    plans = dict.fromkeys((*_decode_plans(problem), *_gemm_plans(problem)))
+    return tuple(sorted(plans, key=functools.partial(microseconds, problem)))
+
+
+def _check_supported(problem: Problem) -> None:
+    architecture = problem.architecture
+    if architecture.capability not in _CAPABILITIES:
+        raise Unsupported(f"its kernels are for Ampere, Ada and Hopper, not {architecture.name}")
+    if architecture.capability != _HOPPER and problem.tokens > MOST_DECODE_TOKENS:
+        raise Unsupported(f"before Hopper it takes at most {MOST_DECODE_TOKENS} tokens")
+    if problem.dtype == torch.float32:
+        raise Unsupported("it takes bfloat16 and float16 inputs, not float32")
+    widest = ScaleSpread.FITS_FLOAT16 if multiplies_float16(problem) else ScaleSpread.FITS_BFLOAT16
+    if problem.spread > widest:
+        raise Unsupported("a row of the weights has scales more than 2^24 apart")
+
+
+def _split_counts(problem: Problem) -> tuple[int, ...]:
+    """Splits across blocks meet through a cluster's shared memory, which only Hopper has."""
+    return (1, 2, 3, 4) if problem.architecture.capability == _HOPPER else (1,)
+
+
+def _decode_plans(problem: Problem) -> Iterator[DecodePlan]:
+    if problem.tokens > MOST_DECODE_TOKENS:
+        return
+    architecture = problem.architecture
+    warps_and_depths = [(16, 2), (16, 3), (8, 4)]
+    if architecture.capability != _HOPPER:  # with less shared memory, and no other kernel
+        warps_and_depths += [(8, 2), (4, 4)]
+    for tiles, splits, (warps, depth) in itertools.product(
+        (1, 2), _split_counts(problem), warps_and_depths
+    ):
+        split = split_k(problem.k, STEP, splits)
+        steps = split.length // STEP
+        # As few rows to a block as give each multiprocessor at most one block.
+        row_blocks = resident_clusters(architecture, splits)
+        row_warps = min(ceil_div(problem.n, 16 * tiles * row_blocks), warps)
+        plan = DecodePlan(
+            tokens=problem.tokens,
+            tiles=tiles,
+            row_warps=row_warps,
+            k_warps=min(warps // row_warps, steps),
+            splits=splits,
+            depth=depth,
+            prefetch=64 // (warps * tiles),
+            overlap=architecture.capability == _HOPPER,
+            chunk_steps=steps,
+        )
+        room = shared_limit(architecture) - plan.rows * ROW_TERMS_BYTES
+        steps_that_fit = (room - plan.warps * plan.ring_bytes) // (plan.tokens * STEP * 2)
+        if split.count == splits and steps_that_fit >= plan.k_warps:
+            yield replace(plan, chunk_steps=ceil_div(steps, ceil_div(steps, steps_that_fit)))
+
+
+def _gemm_plans(problem: Problem) -> Iterator[GemmPlan]:
+    if problem.architecture.capability != _HOPPER or problem.tokens < _TOKEN_TILES[0]:
+        return
+    float8 = problem.scheme == "w4a4" and problem.spread == ScaleSpread.FITS_FLOAT8
+    whole = next((tile for tile in _TOKEN_TILES if tile >= problem.tokens), _TOKEN_TILES[-1])
+    token_tiles = [tile for tile in _TOKEN_TILES if min(whole // 2, 64) <= tile <= whole]
+    for tokens, (tiles, row_warps, k_warps), splits in itertools.product(
+        token_tiles, _GEMM_WARPS, _split_counts(problem)
+    ):
+        plans = (
+            GemmPlan(
+                tokens=tokens,
+                tiles=tiles,
+                row_warps=row_warps,
+                k_warps=k_warps,
+                splits=splits,
+                depth=depth,
+                prefetch=4,
+                overlap=True,
+                stages=stages,
+                float8=float8,
+            )
+            for depth, stages in _QUEUE_LENGTHS
+        )
+        yield from itertools.islice((plan for plan in plans if _fits(problem, plan)), 1)
+
+
+def _fits(problem: Problem, plan: GemmPlan) -> bool:
+    # float8 keeps a second set of sums. The rest is what decoding needs without spilling.
+    sums = (plan.tokens * plan.tiles + plan.span * plan.float8) // 2
+    registers = sums + 24 + 16 * plan.tiles
+    tiles = plan.tile_count(problem.tokens, problem.n)
+    return (
+        registers <= min(_REGISTERS_PER_UNIT // (32 * plan.warps), 255)
+        and plan.shared_bytes <= shared_limit(problem.architecture)
+        and plan.split(problem.k).count == plan.k_parts
+        and (plan.k_parts == 1 or tiles <= resident_clusters(problem.architecture, plan.splits))
+    )

@@ -1,0 +1,148 @@
+// Hopper: one step of K on the tensor cores, with the weights decoded in registers as the left
+// operand of `wgmma`. Each function calls the feeder while its instructions run.
+#pragma once
+#include "output.cuh"
+#include "tile_walk.cuh"
+#include "wgmma.h"  // wgmma(sums, weights, descriptor, accumulate), written for SPAN by programs.py
+
+__device__ inline void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void commit_wgmmas() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int STILL_PENDING>
+__device__ inline void await_wgmmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_PENDING) : "memory");
+}
+
+// These stop the compiler from moving the use of a register across the fences and waits above.
+template <int COUNT>
+__device__ inline void pin(float (&sums)[COUNT]) {
+#pragma unroll
+  for (int index = 0; index < COUNT; ++index) asm volatile("" : "+f"(sums[index])::"memory");
+}
+
+__device__ inline void pin(u32 (&weights)[4]) {
+#pragma unroll
+  for (int index = 0; index < 4; ++index) asm volatile("" : "+r"(weights[index])::"memory");
+}
+
+struct Step {
+  WeightRing& weights;
+  const InputRing& inputs;
+  Feeder& feeder;
+  u32 turn;  // counts the team's steps, across tiles
+  u32 levels[QUAD_ROWS];
+
+  // The stage refilled here was drained a step ago, so the wait for it is short.
+  __device__ void feed_inputs() const { feeder.feed(inputs, turn + STAGES - 1); }
+  __device__ void feed_weights() const { feeder.feed(weights); }
+};
+
+// x is in its natural order, so every lane takes one byte of each word of a block. One block's
+// instructions run while the next is decoded.
+template <int COUNT>
+__device__ inline void multiply_16_bits(float (&sums)[TILES][COUNT], const Step& step) {
+  const u32 stage = step.inputs.await(step.turn);
+  uint4 codes[2][QUAD_ROWS];
+  u32 multipliers[2][QUAD_ROWS];
+  const auto load_block = [&](int block) {
+#pragma unroll
+    for (int row = 0; row < QUAD_ROWS; ++row) {
+      codes[block % 2][row] = step.weights.codes(row, block);
+      multipliers[block % 2][row] =
+          __shfl_sync(ALL_LANES, pair_multiplier(step.levels[row]), block, 4);
+    }
+  };
+  load_block(0);
+#pragma unroll
+  for (int block = 0; block < 4; ++block) {
+    if (block < 3) load_block(block + 1);
+    u32 fragments[2][TILES][4];
+#pragma unroll
+    for (int row = 0; row < QUAD_ROWS; ++row) {
+#pragma unroll
+      for (int word = 0; word < 4; ++word) {
+        fragments[word / 2][row / 2][word % 2 * 2 + row % 2] = decode_adjacent_pair(
+            word_of(codes[block % 2][row], word), lane_in_quad(), multipliers[block % 2][row]);
+      }
+    }
+#pragma unroll
+    for (int index = 0; index < 2 * TILES; ++index) pin(fragments[index / TILES][index % TILES]);
+    begin_wgmmas();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int tile = 0; tile < TILES; ++tile) {
+        wgmma(sums[tile], fragments[half][tile], InputRing::slice(stage, block * 2 + half), true);
+      }
+    }
+    commit_wgmmas();
+    await_wgmmas<1>();
+    if (block == 1) step.feed_inputs();
+  }
+  step.feed_weights();
+  await_wgmmas<0>();
+#pragma unroll
+  for (int tile = 0; tile < TILES; ++tile) pin(sums[tile]);
+}
+
+// These instructions keep only about 14 bits of their sum, so each step starts from zero and is
+// then added in float32. Another warpgroup has the tensor cores meanwhile.
+template <int COUNT>
+__device__ inline void multiply_float8(float (&sums)[TILES][COUNT], const Step& step,
+                                       const uint2* magnitude_table) {
+  uint4 codes[QUAD_ROWS];
+  uint2 magnitudes[QUAD_ROWS];
+#pragma unroll
+  for (int row = 0; row < QUAD_ROWS; ++row) {
+    codes[row] = step.weights.codes(row);
+    magnitudes[row] = magnitude_table[step.levels[row]];
+  }
+  u32 fragments[TILES][4][4];
+  const auto decode_tile = [&](int tile) {
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const uint2 bytes =
+            decode_float8(word_of(codes[tile * 2 + row], word), magnitudes[tile * 2 + row]);
+        fragments[tile][word][row] = bytes.x;
+        fragments[tile][word][row + 2] = bytes.y;
+      }
+      pin(fragments[tile][word]);
+    }
+  };
+  const u32 stage = step.inputs.await(step.turn);
+  decode_tile(0);
+  constexpr int SPANS = TOKENS / SPAN;
+#pragma unroll
+  for (int unit = 0; unit < TILES * SPANS; ++unit) {
+    const int tile = unit / SPANS, span = unit % SPANS;
+    float step_sums[SPAN / 2];
+    begin_wgmmas();
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+      wgmma(step_sums, fragments[tile][word], InputRing::slice(stage, word, span * SPAN), word > 0);
+    }
+    commit_wgmmas();
+    if (tile + 1 < TILES && span == 0) decode_tile(tile + 1);
+    if (unit == 0) step.feed_weights();
+    if (unit == TILES * SPANS - 1) step.feed_inputs();
+    await_wgmmas<0>();
+    pin(step_sums);
+#pragma unroll
+    for (int index = 0; index < SPAN / 2; ++index)
+      sums[tile][span * SPAN / 2 + index] += step_sums[index];
+  }
+}
+
+template <int COUNT>
+__device__ inline void multiply(float (&sums)[TILES][COUNT], const Step& step,
+                                const uint2* magnitude_table) {
+  if constexpr (IS_FLOAT8) {
+    multiply_float8(sums, step, magnitude_table);
+  } else {
+    multiply_16_bits(sums, step);
+  }
+}

@@ -1,0 +1,87 @@
+// Hopper: a team's queue of x tiles, filled by the tensor copy engine and read by `wgmma`.
+#pragma once
+#include "weight_decode.cuh"
+
+struct alignas(64) TensorMap {
+  u8 opaque[128];
+};
+
+// A box is TOKENS rows of 128 swizzled bytes. A step takes one of float8, or two of a 16-bit type.
+constexpr int BOX_BYTES = TOKENS * 128;
+constexpr int BOXES = IS_FLOAT8 ? 1 : 2;
+constexpr int STAGE_BYTES = BOXES * BOX_BYTES;
+
+// Opens an instruction that one lane runs. A branch would hide from the compiler that the warp
+// stays together, and cost it the uniform registers.
+#define ONE_LANE "{ .reg .pred chosen; elect.sync _|chosen, 0xFFFFFFFF; @chosen "
+
+class InputRing {
+ public:
+  // `stages` is aligned to 1024 bytes, as the swizzle needs.
+  __device__ InputRing(u32 stages, u32 barriers) : stages(stages), barriers(barriers) {}
+
+  // One thread calls this, and then the block synchronizes.
+  __device__ void initialize(const TensorMap& map, int warps) const {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+    for (int stage = 0; stage < STAGES; ++stage) {
+      asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(filled(stage)));
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(drained(stage)), "r"(warps));
+    }
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  }
+
+  // One warp starts the copy for use number `turn`, once the stage's previous use has ended.
+  // Tokens and elements past the end of x arrive as zeros.
+  __device__ void request(const TensorMap& map, u32 turn, int first_token, int step) const {
+    const u32 stage = turn % STAGES;
+    await_phase(drained(stage), (turn / STAGES + 1) & 1);  // a new barrier counts as drained
+    asm volatile(ONE_LANE
+                 "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1; }" ::"r"(filled(stage)),
+                 "n"(STAGE_BYTES)
+                 : "memory");
+#pragma unroll
+    for (int box = 0; box < BOXES; ++box) {
+      asm volatile(
+          ONE_LANE
+          "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+          "[%0], [%1, {%2, %3}], [%4]; }" ::"r"(stages + stage * STAGE_BYTES + box * BOX_BYTES),
+          "l"(&map), "r"((step * BOXES + box) * 128), "r"(first_token), "r"(filled(stage))
+          : "memory");
+    }
+  }
+
+  // Returns the stage's address, in the 16-byte units of a matrix descriptor, once it is full.
+  __device__ u32 await(u32 turn) const {
+    const u32 stage = turn % STAGES;
+    await_phase(filled(stage), turn / STAGES & 1);
+    return ((stages + stage * STAGE_BYTES) & 0x3FFFF) / 16;
+  }
+
+  // Returns the matrix descriptor of what one instruction takes: 32 bytes of each token.
+  __device__ static u64 slice(u32 stage_address, int index, int first_token = 0) {
+    constexpr u64 SWIZZLE_128_BYTES = 1ull << 62, OCTET_STRIDE = u64(1024 / 16) << 32;
+    return SWIZZLE_128_BYTES | OCTET_STRIDE |
+           stage_address + (index / 4 * BOX_BYTES + first_token * 128 + index % 4 * 32) / 16;
+  }
+
+  // Every warp calls this when its instructions have finished reading the stage.
+  __device__ void release(u32 turn) const {
+    asm volatile(ONE_LANE "mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(drained(turn % STAGES))
+                 : "memory");
+  }
+
+ private:
+  __device__ u32 filled(int stage) const { return barriers + stage * 16; }
+  __device__ u32 drained(int stage) const { return barriers + stage * 16 + 8; }
+
+  __device__ static void await_phase(u32 barrier, u32 parity) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "retry: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+        "@!done bra retry; }" ::"r"(barrier),
+        "r"(parity)
+        : "memory");
+  }
+
+  const u32 stages, barriers;
+};

@@ -1,0 +1,192 @@
+// From float32 sums to y: scale, add the bias, round once and store.
+#pragma once
+#include "weight_ring.cuh"
+
+// A warp's sums, as the tensor cores leave them: [tile][octet of tokens * 4 + row * 2 + token].
+using Sums = float[TILES][OCTETS * 4];
+
+__device__ inline float sum_at(const Sums& sums, int row_in_quad, int octet, int odd) {
+  return sums[row_in_quad / 2][octet * 4 + row_in_quad % 2 * 2 + odd];
+}
+
+__device__ inline float load_bias(const Call& call, int row) {
+  if (call.bias_type == Type::none || row >= call.n) return 0;
+  if (call.bias_type == Type::float32) return static_cast<const float*>(call.bias)[row];
+  const u16 bits = static_cast<const u16*>(call.bias)[row];
+  return call.bias_type == Type::float16 ? widen<Type::float16>(bits) : widen<Type::bfloat16>(bits);
+}
+
+// The row's power of two comes in two factors, one on each side of the token's, so that no product
+// overflows or underflows unless the result does.
+struct alignas(16) RowTerms {
+  float inner_factor, outer_factor, bias;
+
+  __device__ float finish(float sum, float token_scale) const {
+    return __fmaf_rn(sum * inner_factor * token_scale, outer_factor, bias);
+  }
+};
+
+// Each lane loads what one of the warp's rows needs, early, to hide the latency.
+class RowSetup {
+ public:
+  __device__ RowSetup(const Call& call, int first_row) {
+    const int row = first_row + lane_id() % WARP_ROWS;
+    range = row < call.n ? call.row_ranges[row] : 0;
+    bias = load_bias(call, row);
+  }
+
+  __device__ void level_offsets(int (&offsets)[QUAD_ROWS]) const {
+#pragma unroll
+    for (int index = 0; index < QUAD_ROWS; ++index) {
+      offsets[index] =
+          __shfl_sync(ALL_LANES, level_offset(range & 255), quad_id() * QUAD_ROWS + index);
+    }
+  }
+
+  __device__ void publish(RowTerms* warp_terms) const {
+    const int exponent = row_exponent(range & 255), inner = max(min(exponent, 64), -64);
+    if (lane_id() < WARP_ROWS) {
+      warp_terms[lane_id()] = {power_of_two(inner), power_of_two(exponent - inner), bias};
+    }
+  }
+
+  // A bit for each of the warp's rows that the operand type cannot hold.
+  __device__ u32 unfit_rows() const {
+    return __ballot_sync(ALL_LANES, lane_id() < WARP_ROWS && range >> 8 > WIDEST_SPREAD);
+  }
+
+ private:
+  u32 range;
+  float bias;
+};
+
+__device__ inline float token_scale(const Call& call, int token) {
+  return IS_FLOAT8 ? call.token_scales[token] : 1.0f;
+}
+
+template <int COUNT>
+__device__ inline void store_outputs(const Call& call, int token, int row,
+                                     const float (&values)[COUNT]) {
+  u16* destination = call.y + u64(token) * call.n + row;
+  if (ALIGNED_N) {
+    struct alignas(2 * COUNT) Pairs {
+      u32 at[COUNT / 2];
+    } pairs;
+#pragma unroll
+    for (int pair = 0; pair < COUNT / 2; ++pair) {
+      pairs.at[pair] = round_pair<INPUT_TYPE>(values[2 * pair], values[2 * pair + 1]);
+    }
+    if (token < call.tokens && row < call.n) *reinterpret_cast<Pairs*>(destination) = pairs;
+  } else {
+#pragma unroll
+    for (int index = 0; index < COUNT; ++index) {
+      const u16 bits = round_pair<INPUT_TYPE>(values[index], 0);
+      if (token < call.tokens && row + index < call.n) destination[index] = bits;
+    }
+  }
+}
+
+// For a warp that has summed all of K itself.
+__device__ inline void store_sums(const Call& call, const Sums& sums, int first_token,
+                                  int first_row, const RowTerms* warp_terms) {
+  RowTerms terms[QUAD_ROWS];
+#pragma unroll
+  for (int index = 0; index < QUAD_ROWS; ++index)
+    terms[index] = warp_terms[quad_id() * QUAD_ROWS + index];
+  const auto token_at = [&](int column) {
+    return first_token + column / 2 * 8 + lane_in_quad() * 2 + column % 2;
+  };
+  // All loads go first: the compiler would not move one past a store to y.
+  float scales[2 * OCTETS];
+#pragma unroll
+  for (int column = 0; column < 2 * OCTETS; ++column) {
+    scales[column] = token_scale(call, min(token_at(column), call.tokens - 1));
+  }
+#pragma unroll
+  for (int column = 0; column < 2 * OCTETS; ++column) {
+    float values[QUAD_ROWS];
+#pragma unroll
+    for (int index = 0; index < QUAD_ROWS; ++index) {
+      values[index] =
+          terms[index].finish(sum_at(sums, index, column / 2, column % 2), scales[column]);
+    }
+    store_outputs(call, token_at(column), first_row + quad_id() * QUAD_ROWS, values);
+  }
+}
+
+// Adds the partial sums of K_WARPS warps in each of a cluster's SPLITS blocks, always in one order.
+// Every block keeps its own in shared memory as [part][token][row], and finishes a share of y.
+class PartialSums {
+ public:
+  __device__ PartialSums(u32 address, int live_tokens) : address(address), tokens(live_tokens) {}
+
+  __device__ void write(const Sums& sums, int part, int warp_first_row) const {
+    struct alignas(4 * QUAD_ROWS) Values {
+      float of_row[QUAD_ROWS];
+    };
+#pragma unroll
+    for (int column = 0; column < 2 * OCTETS; ++column) {
+      const int token = column / 2 * 8 + lane_in_quad() * 2 + column % 2;
+      Values values;
+#pragma unroll
+      for (int index = 0; index < QUAD_ROWS; ++index) {
+        values.of_row[index] = sum_at(sums, index, column / 2, column % 2);
+      }
+      if (token < tokens)
+        shared_at<Values>(at(part, token, warp_first_row + quad_id() * QUAD_ROWS)) = values;
+    }
+  }
+
+  // Every thread of the cluster calls this.
+  __device__ void reduce_and_store(const Call& call, int first_token, int first_row,
+                                   const RowTerms* block_terms) const {
+    sync_cluster<SPLITS>();
+    // Each thread keeps the same four rows, and each pass of the cluster takes some more tokens.
+    constexpr int ROW_THREADS = ROWS / 4, BLOCK_TOKENS = THREADS / ROW_THREADS;
+    const int row = threadIdx.x % ROW_THREADS * 4;
+    const RowTerms terms[4] = {block_terms[row], block_terms[row + 1], block_terms[row + 2],
+                               block_terms[row + 3]};
+    constexpr int PASSES = (TOKENS + SPLITS * BLOCK_TOKENS - 1) / (SPLITS * BLOCK_TOKENS);
+    constexpr int BATCH = PASSES < 4 ? PASSES : 4;  // passes whose loads are in flight together
+    const int own_token = threadIdx.x / ROW_THREADS * SPLITS + blockIdx.x % SPLITS;
+    for (int first = own_token; first < tokens; first += BATCH * SPLITS * BLOCK_TOKENS) {
+      float4 totals[BATCH];
+      float scales[BATCH];
+#pragma unroll
+      for (int pass = 0; pass < BATCH; ++pass) {
+        const int token = min(first + pass * SPLITS * BLOCK_TOKENS, tokens - 1);
+        scales[pass] = token_scale(call, first_token + token);
+        totals[pass] = total(token, row);
+      }
+#pragma unroll
+      for (int pass = 0; pass < BATCH; ++pass) {
+        const int token = first + pass * SPLITS * BLOCK_TOKENS;
+        const float4 sum = totals[pass];
+        const float values[4] = {
+            terms[0].finish(sum.x, scales[pass]), terms[1].finish(sum.y, scales[pass]),
+            terms[2].finish(sum.z, scales[pass]), terms[3].finish(sum.w, scales[pass])};
+        if (token < tokens) store_outputs(call, first_token + token, first_row + row, values);
+      }
+    }
+  }
+
+ private:
+  // Four floats of padding keep a quarter warp's writes in different banks.
+  __device__ u32 at(int part, int token, int row) const {
+    return address + ((part * TOKENS + token) * (ROWS + 4) + row) * 4;
+  }
+
+  __device__ float4 total(int token, int row) const {
+    float4 sum = {};
+#pragma unroll
+    for (int source = 0; source < SPLITS * K_WARPS; ++source) {
+      const float4 term =
+          load_from_block<SPLITS>(at(source % K_WARPS, token, row), source / K_WARPS);
+      sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
+    }
+    return sum;
+  }
+
+  const u32 address;
+  const int tokens;
+};

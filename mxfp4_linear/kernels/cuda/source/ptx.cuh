@@ -1,0 +1,141 @@
+// Named wrappers for single instructions. Shared memory is addressed by 32-bit offsets.
+#pragma once
+#include "call.cuh"
+
+// ---- Numbers
+
+__device__ inline float power_of_two(int exponent) {  // from -127, a subnormal, to 127
+  return __int_as_float(max((exponent + 127) << 23, 1 << 22));
+}
+
+__device__ inline float not_a_number() { return __uint_as_float(0x7FFFFFFF); }
+
+__device__ inline float max_or_nan(float first, float second) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(first), "f"(second));
+  return result;
+}
+
+// Each nibble of `selector` picks one of the eight bytes. Unlike __byte_perm it masks nothing.
+__device__ inline u32 pick_bytes(u32 low, u32 high, u32 selector) {
+  u32 result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+template <Type TYPE>
+__device__ inline float widen(u16 bits) {
+  if (TYPE == Type::bfloat16) return __uint_as_float(u32(bits) << 16);
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(bits));
+  return result;
+}
+
+template <Type TYPE>
+__device__ inline u32 round_pair(float low, float high) {
+  u32 pair;
+  if (TYPE == Type::bfloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+template <Type TYPE>
+__device__ inline u32 multiply_pair(u32 pair, u32 factors) {
+  u32 result;
+  if (TYPE == Type::float16) {
+    asm("mul.f16x2 %0, %1, %2;" : "=r"(result) : "r"(pair), "r"(factors));
+  } else {
+#if __CUDA_ARCH__ >= 900
+    asm("mul.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(pair), "r"(factors));
+#else
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(pair), "r"(factors), "r"(0x80008000));
+#endif
+  }
+  return result;
+}
+
+// ---- Shared memory
+
+__device__ inline u32 shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+template <class Value>
+__device__ inline Value& shared_at(u32 address) {
+  return *static_cast<Value*>(__cvta_shared_to_generic(address));
+}
+
+__device__ inline void copy_16_bytes_async(u32 destination, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source)
+               : "memory");
+}
+
+__device__ inline void copy_16_bytes_or_zeros_async(u32 destination, const void* source,
+                                                    bool real) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(real ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int STILL_PENDING>
+__device__ inline void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
+}
+
+// ---- Overlap with neighbouring kernels. Before Hopper these do nothing.
+
+// Until this returns, the previous kernel of the stream may still be reading and writing.
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Safe before `await_previous_kernel`, because L2 sees every later write.
+__device__ inline void prefetch_to_l2(const void* source, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+#endif
+}
+
+// ---- Clusters of blocks. A cluster of one needs no Hopper.
+
+template <int BLOCKS>
+__device__ inline void sync_cluster() {
+  if constexpr (BLOCKS == 1) {
+    __syncthreads();
+  } else {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  }
+}
+
+// Waits for the cluster without publishing this block's stores, which would cost a round trip.
+__device__ inline void meet_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+template <int BLOCKS>
+__device__ inline float4 load_from_block(u32 address, int rank) {
+  if constexpr (BLOCKS == 1) {
+    return shared_at<float4>(address);
+  } else {
+    u32 remote;
+    float4 value;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
+    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+                 : "r"(remote));
+    return value;
+  }
+}

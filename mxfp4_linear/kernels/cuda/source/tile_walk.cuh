@@ -1,0 +1,92 @@
+// Hopper: which tiles and steps a team of warps takes, and the requests that run ahead of it.
+#pragma once
+#include "input_ring.cuh"
+#include "weight_ring.cuh"
+
+constexpr bool DIVIDES_K = K_WARPS * SPLITS > 1;
+
+// The steps of K that a team of warps sums.
+struct StepRange {
+  int first, end;
+
+  __device__ StepRange(const Call& call, int team)
+      : first((blockIdx.x % SPLITS * K_WARPS + team) * call.split_steps),
+        end(min(first + call.split_steps, call.steps())) {}
+};
+
+// A team's walk through its block's tiles, and through their steps.
+struct Cursor {
+  const StepRange range;
+  int tile, step, first_token, first_row;
+
+  __device__ Cursor(const Call& call, StepRange range) : range(range) {
+    enter(call, blockIdx.x / SPLITS);
+  }
+
+  __device__ bool is_live() const { return tile >= 0; }
+
+  // Returns whether that was the last step of a tile.
+  __device__ bool advance(const Call& call) {
+    if (++step != range.end) return false;
+    next_tile(call);
+    return true;
+  }
+
+  __device__ void next_tile(const Call& call) {
+    if (DIVIDES_K) {
+      tile = -1;
+    } else if (is_live()) {
+      enter(call, tile + gridDim.x);
+    }
+  }
+
+ private:
+  // Tiles are numbered in bands of tokens, so that those in progress share much of their data in
+  // L2.
+  __device__ void enter(const Call& call, u32 number) {
+    constexpr u32 BAND = 1024 / TOKENS;
+    const u32 token_tiles = u32(call.tokens + TOKENS - 1) / TOKENS,
+              row_tiles = u32(call.n + ROWS - 1) / ROWS;
+    tile = number < token_tiles * row_tiles ? int(number) : -1;
+    step = range.first;
+    const u32 band = number / (BAND * row_tiles), within = number % (BAND * row_tiles);
+    const u32 width = max(min(BAND, token_tiles - band * BAND), 1u);
+    first_token = (band * BAND + within % width) * TOKENS;
+    first_row = within / width * ROWS;
+  }
+};
+
+// Keeps the warp's ring of weights and the team's ring of x full.
+class Feeder {
+ public:
+  __device__ Feeder(const Call& call, const TensorMap& map, const Cursor& start, int warp_row)
+      : call(call),
+        map(map),
+        warp_row(warp_row),
+        weights(start),
+        inputs(start),
+        source(call, weights.first_row + warp_row) {}
+
+  __device__ void prefetch_weights() const {
+    source.prefetch(weights.step, min(call.prefetch_steps, weights.range.end - weights.step));
+  }
+
+  __device__ void feed(WeightRing& ring) {
+    ring.request(source, weights.step, weights.is_live());
+    if (weights.advance(call) && !DIVIDES_K)
+      source = WeightSource(call, weights.first_row + warp_row);
+  }
+
+  __device__ void feed(const InputRing& ring, u32 turn) {
+    if (warp_row != 0 || !inputs.is_live()) return;
+    ring.request(map, turn, inputs.first_token, inputs.step);
+    inputs.advance(call);
+  }
+
+ private:
+  const Call& call;
+  const TensorMap& map;
+  const int warp_row;
+  Cursor weights, inputs;
+  WeightSource source;
+};

@@ -1,0 +1,15 @@
+// How the two matrix kernels divide their work. plans.py chooses the settings:
+//
+//   TOKENS     in a block's tile             TILES    of 16 weight rows, for each warp
+//   ROW_WARPS  that take different rows      K_WARPS  that take the same rows and divide K
+//   SPLITS     blocks of a cluster, which divide K further
+//   DEPTH      steps of weights that a warp has in flight
+#pragma once
+#include "call.cuh"
+
+constexpr int WARPS = ROW_WARPS * K_WARPS;
+constexpr int THREADS = 32 * WARPS;
+constexpr int QUAD_ROWS = 2 * TILES;
+constexpr int WARP_ROWS = 16 * TILES;
+constexpr int ROWS = ROW_WARPS * WARP_ROWS;
+constexpr int OCTETS = (TOKENS + 7) / 8;  // tensor cores take tokens in eights

@@ -1,0 +1,99 @@
+// From E2M1 codes and scale bytes to tensor-core operands.
+//
+// A row is decoded relative to its top scale, so that it fits the operand type, and the epilogue
+// multiplies its sums by 2^row_exponent. Rows that still do not fit are left to repair.cuh.
+#pragma once
+#include "ptx.cuh"
+
+constexpr bool IS_FLOAT8 = OPERAND_TYPE == Type::float8;
+constexpr bool IS_FLOAT16 = OPERAND_TYPE == Type::float16;
+
+// The widest ScaleSpread (weights/packed.py) that the operand type holds exactly.
+constexpr int WIDEST_SPREAD = IS_FLOAT8 ? 0 : IS_FLOAT16 ? 1 : 2;
+
+// A block's level is its scale byte plus the row's offset. For 16-bit types it is the exponent
+// field of the block's multiplier, and for float8 an index into the table of magnitudes.
+constexpr int TOP_LEVEL = IS_FLOAT8 ? 15 : IS_FLOAT16 ? 30 : 254;
+
+__device__ inline int row_exponent(int top_scale) {
+  if (IS_FLOAT8) return top_scale - 127 - 6;
+  return IS_FLOAT16 ? top_scale - 128 : max(top_scale - 128, 0);
+}
+
+__device__ inline int level_offset(int top_scale) {
+  return TOP_LEVEL - (IS_FLOAT8 || IS_FLOAT16 ? top_scale : max(top_scale, 128));
+}
+
+// The clamp acts only on blocks of zeros, whose scale is arbitrary, and on rows that do not fit.
+__device__ inline u32 block_level(int scale, int offset) {
+  return max(min(scale + offset, TOP_LEVEL), 0);
+}
+
+// ---- 16-bit operands
+//
+// A code's sign goes to the float's sign, and its other three bits straddle the end of the
+// exponent:
+//
+//   code  s e e m     bfloat16  s 000000ee m000000     float16  s 000ee m000000000
+//
+// That is the code's value times 2^-126 or 2^-14, subnormals included. One multiplication scales
+// it.
+
+constexpr int MAGNITUDE_SHIFT = IS_FLOAT16 ? 9 : 6;
+constexpr u32 MAGNITUDE_BITS = 0x00070007u << MAGNITUDE_SHIFT;
+constexpr u32 SIGN_BITS = 0x80008000u;
+
+__device__ inline u32 pair_multiplier(u32 level) {
+  return level * (0x00020002u << MAGNITUDE_SHIFT);
+}
+
+// Decodes codes `index` and `index + 4` of a word. This order is the cheapest, and suits a kernel
+// that can shuffle x to match.
+__device__ inline u32 decode_strided_pair(u32 word, int index, u32 multiplier) {
+  const int shift = index % 2 * 4;
+  const u32 codes = (word >> index / 2 * 8) & (0x000F000Fu << shift);
+  u32 spread;
+  if (IS_FLOAT16) {
+    spread = codes << (12 - shift) | codes << (MAGNITUDE_SHIFT - shift);
+  } else {  // the two copies do not overlap, so one multiplication makes both
+    spread = codes * (0x1040u >> shift);
+  }
+  return multiply_pair<OPERAND_TYPE>(spread & (SIGN_BITS | MAGNITUDE_BITS), multiplier);
+}
+
+// Decodes the two neighbouring codes of one byte of a word, for x in its natural order.
+__device__ inline u32 decode_adjacent_pair(u32 word, int byte, u32 multiplier) {
+  const u32 codes = pick_bytes(word, 0, 0x4440 + byte);
+  const u32 magnitudes = codes * (0x1001u << MAGNITUDE_SHIFT) & MAGNITUDE_BITS;
+  const u32 signs = codes * (0x1001u << 12) & SIGN_BITS;
+  return multiply_pair<OPERAND_TYPE>(magnitudes | signs, multiplier);
+}
+
+// ---- float8 operands: the magnitudes of a level, as eight E4M3 bytes, are a table for `prmt`.
+
+#if __CUDA_ARCH__ >= 890
+__device__ inline uint2 float8_magnitudes(int level) {
+  const float unit = power_of_two(level - TOP_LEVEL + 6);
+  const auto pair = [unit](float low, float high) {
+    u16 bytes;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
+        : "=h"(bytes)
+        : "f"(high * unit), "f"(low * unit));
+    return u32(bytes);
+  };
+  return {pair(0, 0.5f) | pair(1, 1.5f) << 16, pair(2, 3) | pair(4, 6) << 16};
+}
+#endif
+
+// Decodes the eight codes of a word, in order.
+__device__ inline uint2 decode_float8(u32 word, uint2 magnitudes) {
+  const u32 indices = word & 0x77777777u, even_signs = word << 4;
+  return {pick_bytes(magnitudes.x, magnitudes.y, indices) |
+              pick_bytes(even_signs, word, 0x5140) & 0x80808080u,
+          pick_bytes(magnitudes.x, magnitudes.y, indices >> 16) |
+              pick_bytes(even_signs, word, 0x7362) & 0x80808080u};
+}
+
+__device__ inline u32 word_of(uint4 words, int index) {
+  return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
+}

@@ -1,0 +1,32 @@
+"""The problems that dispatch meets, and the distinct kernels that it chooses for them."""
+
+import itertools
+
+import torch
+
+from mxfp4_linear.benchmarking.shapes import CONTEST, LLAMA_3_8B
+from mxfp4_linear.kernels import cuda
+from mxfp4_linear.kernels.problem import TOKEN_BUCKETS, Problem
+from mxfp4_linear.weights.packed import ScaleSpread
+
+SHAPES = sorted({(n, k) for _, n, k in (*CONTEST, *LLAMA_3_8B)} | {(576, 1536), (128256, 4096)})
+# Each operand type, with and without a pass over x first.
+FLAVOURS = {
+    "w4a16": {"scheme": "w4a16"},
+    "w4a4": {"scheme": "w4a4"},
+    "w4a16-float16-rotated": {"scheme": "w4a16", "dtype": torch.float16, "rotate": True},
+    "w4a4-wide-rows": {"scheme": "w4a4", "spread": ScaleSpread.FITS_BFLOAT16},
+}
+
+
+def chosen_plans(architecture, flavour, most_tokens=TOKEN_BUCKETS[-1]):
+    """Map each distinct tiling to one problem and plan that use it."""
+    chosen = {}
+    for (n, k), tokens in itertools.product(SHAPES, TOKEN_BUCKETS):
+        if tokens <= most_tokens:
+            problem = Problem(architecture, tokens=tokens, n=n, k=k, **FLAVOURS[flavour])
+            plan = cuda.plan(problem)
+            kind = type(plan).__name__.removesuffix("Plan").lower()
+            name = f"{kind}-{plan.tokens}x{plan.rows}-{plan.warps}warps-{plan.splits}splits"
+            chosen.setdefault(name, (problem, plan))
+    return chosen

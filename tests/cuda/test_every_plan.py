@@ -1,0 +1,63 @@
+"""Every tiling that dispatch chooses, forced onto a small ragged shape on the GPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from mxfp4_linear.kernels import cuda
+from mxfp4_linear.kernels.cuda import launch
+from mxfp4_linear.kernels.cuda.plans import DecodePlan
+from mxfp4_linear.kernels.problem import H100, Problem, architecture_of
+from mxfp4_linear.weights.packed import PackedWeight
+from tests import oracle
+from tests.cuda.plans import FLAVOURS, chosen_plans
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned_memory")]
+DEVICE = torch.device("cuda", 0)
+K = 2848  # 23 steps, the last of one block: no split or chunk comes out even
+
+
+@pytest.fixture(autouse=True)
+def needs_hopper():
+    if architecture_of(DEVICE).name != H100.name:
+        pytest.skip("these plans are Hopper's")
+
+
+def check(problem, plan, tokens, n):
+    packed, scales = oracle.random_weight(n, K, device=DEVICE)
+    x = oracle.random_input(tokens, K, problem.dtype, device=DEVICE)
+    # A row and a token that no operand type holds, so that the repair runs too.
+    scales[n - 1, 0], packed[: n - 1, :16] = 160, 0
+    x[tokens - 1, 0], x[0, 1:32] = 2.0**15, 0
+    x[tokens - 1, 32:64] *= 2.0**-20
+    bias = torch.randn(n, device=DEVICE)
+    # Three multiprocessors make every block walk through several tiles.
+    problem = replace(problem, architecture=replace(H100, compute_units=3))
+    problem = replace(problem, n=n, k=K, bias_dtype=bias.dtype)
+    y = cuda.prepare(problem, plan, DEVICE)(x, PackedWeight.from_plain(packed, scales), bias)
+    bits = oracle.sum_bits_of(plan)
+    oracle.assert_matches(y, x, packed, scales, bias, problem.scheme, problem.rotate, bits)
+
+
+@pytest.mark.parametrize(
+    ("problem", "plan"),
+    [
+        pytest.param(*case, id=f"{flavour}-{name}")
+        for flavour in FLAVOURS
+        for name, case in chosen_plans(H100, flavour).items()
+    ],
+)
+def test_matches_the_reference(problem, plan):
+    if isinstance(plan, DecodePlan):
+        plan, tokens = replace(plan, chunk_steps=min(plan.chunk_steps, 5)), plan.tokens * 7 // 8
+    else:
+        tokens = 2 * plan.tokens + 3
+    check(problem, plan, max(tokens, 1), n=2 * plan.rows + 20)
+
+
+@pytest.mark.parametrize("flavour", ["w4a4", "w4a4-wide-rows"])
+def test_tokens_beyond_the_scratch_limit_run_in_slabs(flavour, monkeypatch):
+    monkeypatch.setattr(launch, "SCRATCH_BYTES", 1 << 20)
+    problem = Problem(H100, tokens=1024, n=4096, k=K, **FLAVOURS[flavour])
+    check(problem, cuda.plan(problem), tokens=1000, n=301)

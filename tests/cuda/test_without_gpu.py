@@ -1,0 +1,98 @@
+"""The rules, and what NVRTC makes of the kernels."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mxfp4_linear.kernels import cuda
+from mxfp4_linear.kernels.cuda.plans import DecodePlan, GemmPlan, shared_limit
+from mxfp4_linear.kernels.cuda.programs import programs_for
+from mxfp4_linear.kernels.cuda.rules import ranked_plans
+from mxfp4_linear.kernels.dispatch import choose_plan
+from mxfp4_linear.kernels.problem import H100, TOKEN_BUCKETS, Architecture, Problem
+from mxfp4_linear.kernels.runtime.nvidia import nvrtc
+from mxfp4_linear.weights.packed import ScaleSpread
+from tests.cuda.plans import FLAVOURS, chosen_plans
+
+A100, RTX_4090 = Architecture("sm_80", 108), Architecture("sm_89", 128)
+SLICE_OF_H100 = Architecture("sm_90", 16)
+
+
+@settings(max_examples=300)
+@given(
+    architecture=st.sampled_from([H100, SLICE_OF_H100, A100, RTX_4090]),
+    flavour=st.sampled_from(list(FLAVOURS)),
+    tokens=st.sampled_from(TOKEN_BUCKETS),
+    n=st.integers(1, 300_000),
+    blocks=st.integers(1, 2048),
+)
+def test_every_plan_fits_the_card_and_covers_k_once(architecture, flavour, tokens, n, blocks):
+    tokens = tokens if architecture.capability == 90 else min(tokens, 32)
+    problem = Problem(architecture, tokens=tokens, n=n, k=32 * blocks, **FLAVOURS[flavour])
+    plans = ranked_plans(problem)
+    assert plans
+    for plan in plans:
+        ranges = plan.split(problem.k).ranges(problem.k)
+        assert len(ranges) == plan.k_parts
+        assert all(ranges)
+        assert [part.start for part in ranges] + [problem.k] == [0] + [part.stop for part in ranges]
+        assert plan.shared_bytes <= shared_limit(architecture)
+        assert 1 <= plan.warps <= 32
+        if architecture.capability != 90:
+            assert isinstance(plan, DecodePlan)
+            assert (plan.splits, plan.overlap) == (1, False)
+
+
+@pytest.mark.parametrize(
+    ("changes", "backend", "float8"),
+    [
+        ({}, "cuda", True),
+        ({"spread": ScaleSpread.FITS_FLOAT16}, "cuda", False),
+        ({"spread": ScaleSpread.EXTREME}, "triton", False),
+        ({"scheme": "w4a16", "spread": ScaleSpread.FITS_BFLOAT16}, "cuda", False),
+        ({"scheme": "w4a16", "spread": 2, "dtype": torch.float16}, "triton", False),
+        ({"dtype": torch.float32}, "reference", False),
+        ({"architecture": A100}, "triton", False),
+        ({"architecture": A100, "tokens": 32}, "cuda", False),
+        ({"architecture": Architecture("sm_100", 148), "tokens": 1}, "triton", False),
+    ],
+)
+def test_each_path_takes_only_what_it_holds_exactly(changes, backend, float8):
+    plan = choose_plan(replace(Problem(H100, "w4a4", 1024, 4096, 4096), **changes))
+    assert (plan.backend, getattr(plan, "float8", False)) == (backend, float8)
+
+
+def assert_compiles_cleanly(problem, plan):
+    for program in programs_for(problem, plan):
+        _, log = nvrtc().compile(replace(program, options=[*program.options, "-Xptxas=-v"]))
+        assert "warning" not in log
+        # The compiler can quietly make every wgmma wait for the one before.
+        assert "serialized" not in log
+        assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 64, plan
+
+
+@pytest.mark.parametrize("flavour", FLAVOURS)
+@pytest.mark.parametrize("tokens", [1, 16, 64, 256, 4096])
+def test_hopper_kernels_compile_cleanly(flavour, tokens):
+    problem = Problem(H100, tokens=tokens, n=4096, k=4096, **FLAVOURS[flavour])
+    plan = cuda.plan(problem)
+    assert tokens <= 32 or isinstance(plan, GemmPlan)
+    assert_compiles_cleanly(problem, plan)
+
+
+@pytest.mark.parametrize("flavour", ["w4a4", "w4a16", "w4a16-float16-rotated"])
+@pytest.mark.parametrize(("architecture", "tokens"), [(A100, 1), (RTX_4090, 32)])
+def test_the_decode_kernel_compiles_for_ampere_and_ada(flavour, architecture, tokens):
+    problem = Problem(architecture, tokens=tokens, n=4096, k=14336, **FLAVOURS[flavour])
+    assert_compiles_cleanly(problem, cuda.plan(problem))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flavour", FLAVOURS)
+def test_every_chosen_kernel_compiles_cleanly(flavour):
+    for problem, plan in chosen_plans(H100, flavour).values():
+        assert_compiles_cleanly(problem, plan)
