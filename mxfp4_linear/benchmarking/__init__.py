@@ -1,0 +1,1 @@
+"""What `mxfp4-linear bench` measures, and how."""
