@@ -55,7 +55,11 @@ def environment(device: torch.device) -> Iterator[tuple[str, str]]:
 def backends(device: torch.device) -> Iterator[tuple[str, str | None]]:
     """Each backend, with what keeps it from running here."""
     for name in BACKENDS:
-        yield name, backend_module(name).missing(execute.architecture_of(device))
+        try:
+            lacking = backend_module(name).missing(execute.architecture_of(device))
+        except Exception as error:  # A broken installation is what this report is for.
+            lacking = f"looking for it failed ({selftest.summarize_error(error)})"
+        yield name, lacking
 
 
 def examine(name: str, device: torch.device) -> Iterator[Finding]:

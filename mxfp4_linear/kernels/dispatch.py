@@ -1,6 +1,6 @@
 """Choose a plan for a problem. Pure: it needs no GPU and times nothing."""
 
-import importlib.util
+import importlib
 from collections.abc import Collection
 from typing import cast
 
@@ -8,11 +8,7 @@ from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.kernels.problem import Backend, Plan, Problem, Unsupported
 from mxfp4_linear.kernels.tuning import Choice
 
-BACKENDS = tuple(
-    name
-    for name in ("reference", "triton", "hip", "aiter", "cuda")
-    if importlib.util.find_spec(f"mxfp4_linear.kernels.{name}")
-)
+BACKENDS = ("reference", "triton", "hip", "aiter", "cuda")
 
 # The hip kernel quantizes x again for each group of rows. That costs less than a second launch
 # while the weights take longer to arrive, or while the whole product is small. docs/hip.md has the
@@ -34,7 +30,7 @@ def backend_module(name: str) -> Backend:
 def ranked_backends(problem: Problem) -> list[str]:
     """List the backends worth trying for a problem, the fastest first."""
     if problem.architecture.is_nvidia:
-        return ["cuda"] * (_suits_cuda(problem) and "cuda" in BACKENDS) + ["triton", "reference"]
+        return ["cuda"] * _suits_cuda(problem) + ["triton", "reference"]
     if not problem.architecture.is_amd:
         return ["reference"]
     specialist = "hip" if _suits_one_launch(problem) else "aiter"

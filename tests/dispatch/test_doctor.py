@@ -5,7 +5,7 @@ import torch
 from typer.testing import CliRunner
 
 from mxfp4_linear.cli import build_app
-from mxfp4_linear.kernels import diagnosis, reference
+from mxfp4_linear.kernels import diagnosis, reference, triton
 
 
 def doctor(*arguments):
@@ -50,6 +50,14 @@ def test_a_backend_that_crashes_does_not_hide_the_others(small_cases, mi355x, in
     del installed_aiter.gemm_a4w4_asm
     status, text = doctor("--device", "cpu")
     assert status == 1 and "AttributeError" in text and "FAILED: aiter." in text
+
+
+def test_it_survives_a_package_that_does_not_import(small_cases, monkeypatch):
+    def broken(architecture):
+        raise ImportError("libtriton.so: undefined symbol")
+
+    monkeypatch.setattr(triton, "missing", broken)
+    assert re.search("triton: not usable: .*undefined symbol", doctor("--device", "cpu")[1])
 
 
 def test_it_reports_a_damaged_tuning_file(small_cases, tmp_path, monkeypatch):

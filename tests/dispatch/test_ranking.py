@@ -7,7 +7,7 @@ import torch
 from mxfp4_linear.errors import FallbackWarning
 from mxfp4_linear.kernels import execute, hip
 from mxfp4_linear.kernels.dispatch import choose_plan
-from mxfp4_linear.kernels.problem import CPU, MI300X, MI355X, Architecture, Problem
+from mxfp4_linear.kernels.problem import CPU, H100, MI300X, MI355X, Architecture, Problem
 
 DECODE = Problem(MI355X, "w4a4", 1, 4096, 4096)
 PREFILL = replace(DECODE, tokens=4096)
@@ -26,6 +26,8 @@ PREFILL = replace(DECODE, tokens=4096)
         (replace(DECODE, scheme="w4a16"), "triton"),
         (replace(DECODE, architecture=MI300X), "triton"),
         (replace(PREFILL, architecture=MI300X), "triton"),
+        (replace(PREFILL, architecture=H100), "cuda"),
+        (replace(DECODE, architecture=Architecture("sm_80", 108)), "cuda"),
         (replace(DECODE, architecture=Architecture("sm_100", 148)), "triton"),
         (replace(PREFILL, architecture=Architecture("sm_80", 108)), "triton"),
         (replace(DECODE, architecture=CPU), "reference"),
