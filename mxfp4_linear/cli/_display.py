@@ -1,5 +1,6 @@
 """What the checkpoint commands share: a progress bar, sizes, and warnings as plain lines."""
 
+import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -75,7 +76,15 @@ def format_size(nbytes: int) -> str:
 
 
 def lines_by_value(values: Mapping[str, str]) -> list[str]:
-    """One indented line for each distinct value, with the layers that have it."""
+    """An indented entry for each distinct value, with all the layers that have it."""
     from mxfp4_linear.weights.names import group_by_value, summarize
 
-    return [f"  {value}: {summarize(names)}" for value, names in group_by_value(values).items()]
+    return [
+        textwrap.fill(
+            f"  {value}: {summarize(names, limit=len(names))}".replace(" (", "\0("),
+            width=100,
+            subsequent_indent="    ",
+            break_long_words=False,
+        ).replace("\0", " ")  # a count stays on the line of its name
+        for value, names in group_by_value(values).items()
+    ]

@@ -96,8 +96,9 @@ def _document(record: Any, place: str) -> Document:
         case {"text": str(text)} | {"content": str(text)} | str(text):
             # JSON can spell half of a surrogate pair, which no tokenizer accepts.
             return text.encode(errors="replace").decode().strip()
-    found = f"the keys {', '.join(record)}" if isinstance(record, dict) else repr(record)[:40]
-    raise MXFP4Error(f"{place} has {found}; each record must be {_RECORD_FORMS}")
+        case {"text": None}:
+            return ""
+    raise MXFP4Error(f"{place} is {json.dumps(record)[:60]}; each record must be {_RECORD_FORMS}")
 
 
 def _is_token_ids(values: list[Any]) -> bool:

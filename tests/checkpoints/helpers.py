@@ -64,6 +64,26 @@ def edited_copy(fixture, folder, config=None, tensors=None):
     return folder
 
 
+def write_fp8_source(folder, block=(128, 128)):
+    """Write `SOURCE` in block-scaled FP8, as DeepSeek does. Returns the values that it holds."""
+    values = {}
+
+    def to_fp8(tensors):
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            (n, k), (rows, columns) = tensors[name].shape, block
+            scales = torch.rand(-(-n // rows), -(-k // columns)) / 100 + 0.001
+            spread = torch.kron(scales, torch.ones(block))[:n, :k]
+            tensors[name] = (tensors[name] / spread).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = scales
+            values[name] = tensors[name].float() * spread
+
+    def config(content):
+        content["quantization_config"] = {"quant_method": "fp8", "weight_block_size": block}
+
+    edited_copy("source-bf16", folder, config, to_fp8)
+    return values
+
+
 def add_tokenizer(folder):
     """A tokenizer of 128 ids, one for each ASCII character."""
     from tokenizers import Tokenizer, decoders, models

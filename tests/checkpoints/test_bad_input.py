@@ -227,6 +227,7 @@ AO = f"{Q}/quant_type/default/_data"
         ("quark-mxfp4", "num_hidden_layers", 1, "no place for model.layers.1"),
         ("quark-mxfp4", "attention_bias", True, "lacks .*k_proj.bias"),
         ("quark-mxfp4", "hidden_size", "wide", "config.json: Transformers rejects it"),
+        ("quark-mxfp4", "hidden_act", "SILU", "cannot build it from config.json.*SILU"),
         ("quark-mxfp4-bias", "attention_bias", False, "has a bias"),
         ("torchao-mxfp4", f"{AO}/weight_dtype/_data", "float8_e4m3fn", "float8_e4m3fn"),
     ],

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxfp4_linear import MXFP4Error, dequantize, load_model, quantize
-from mxfp4_linear.integrations.transformers import smoothing
+from mxfp4_linear.integrations.transformers import calibration, smoothing
 from mxfp4_linear.integrations.transformers.calibration import Calibration
 from mxfp4_linear.integrations.transformers.tokens import token_sequences
 from mxfp4_linear.weights import gptq
@@ -105,6 +105,20 @@ def test_calibration_keeps_the_models_function(kind, ids_file, tmp_path, monkeyp
     assert any(t.ndim == 1 and not torch.equal(t, after[name]) for name, t in before.items())
 
 
+def test_only_one_block_is_in_memory_at_a_time(ids_file, tmp_path, monkeypatch):
+    fill_block, in_memory = calibration._LazyWeights.fill_block, []
+
+    def watch(self, prefix, device):
+        layers = fill_block(self, prefix, device)
+        vacated = self.skeleton.vacated.items()
+        in_memory.append({path.split(".")[2] for path, m in vacated if not m.weight.is_meta})
+        return layers
+
+    monkeypatch.setattr(calibration._LazyWeights, "fill_block", watch)
+    convert(SOURCE, tmp_path / "out", calibrator=Calibration(ids_file))
+    assert in_memory == [{"0"}, {"1"}]
+
+
 class Gated(torch.nn.Module):
     def __init__(self, between):
         super().__init__()
@@ -182,7 +196,7 @@ def test_the_seed_decides_the_bytes_of_an_ordinary_checkpoint(cli, source_with_t
         ("a.txt", "ok\ncafé".encode("latin-1"), "byte 0xe9 on line 2 is not UTF-8"),
         ("a.txt", "no mark".encode("utf-16-le"), "unreadable encoding"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2 is not valid JSON"),
-        ("a.txt", b'{"text": "a"}\n\n{"body": "b"}', "line 3 has the keys body"),
+        ("a.txt", b'{"text": "a"}\n\n{"body": "b"}', 'line 3 is {"body": "b"}; each'),
         ("a.jsonl", b'{"input_ids": [1, 128]}', "token id 128 is outside the vocabulary"),
         ("a.txt", None, "a.txt: the file is missing"),
     ],
@@ -216,7 +230,7 @@ def test_repetitive_text_gets_a_warning_and_no_tokenizer_an_error(
         ("a.txt", "é\rb".encode("utf-16")),
         ("a.txt", "é\nb".encode("utf-32")),
         ("a.txt", b'{"text": "\\u00e9\\nb", "id": 4}\r\n\r\n'),
-        ("a.JSONL", b'"\\u00e9\\nb"\n{"text": ""}'),
+        ("a.JSONL", b'"\\u00e9\\nb"\n{"text": null}'),
         ("a.json", b'[\n {"content":\n "\\u00e9\\nb"}\n]'),
     ],
 )

@@ -28,6 +28,7 @@ from tests.checkpoints.helpers import (
     mxfp4_layers,
     read_config,
     read_tensors,
+    write_fp8_source,
 )
 
 
@@ -119,21 +120,8 @@ def test_other_float_sources(dtype, tmp_path):
 
 @pytest.mark.parametrize("block", [(128, 128), (48, 40)])
 def test_a_block_scaled_fp8_source(block, tmp_path, monkeypatch):
-    values = {}
-
-    def to_fp8(tensors):
-        for name in [name for name in tensors if name.endswith("_proj.weight")]:
-            (n, k), (rows, columns) = tensors[name].shape, block
-            scales = torch.rand(-(-n // rows), -(-k // columns)) / 100 + 0.001
-            spread = torch.kron(scales, torch.ones(block))[:n, :k]
-            tensors[name] = (tensors[name] / spread).to(torch.float8_e4m3fn)
-            tensors[f"{name}_scale_inv"] = scales
-            values[name] = tensors[name].float() * spread
-
-    def config(content):
-        content["quantization_config"] = {"quant_method": "fp8", "weight_block_size": block}
-
-    source = edited_copy("source-bf16", tmp_path / "in", config, to_fp8)
+    source = tmp_path / "in"
+    values = write_fp8_source(source, block)
     monkeypatch.setattr(tensor_files, "_SLICE_BYTES", 3000)
     convert(source, tmp_path / "out", ignore=["o_proj"])
     stored = read_tensors(tmp_path / "out")

@@ -6,7 +6,14 @@ from torch.nn.functional import kl_div
 from transformers import AutoModelForCausalLM
 
 from mxfp4_linear import load_model
-from tests.checkpoints.helpers import CHECKPOINTS, SOURCE, TOKENS, edited_copy, logits
+from tests.checkpoints.helpers import (
+    CHECKPOINTS,
+    SOURCE,
+    TOKENS,
+    edited_copy,
+    logits,
+    write_fp8_source,
+)
 
 QUANTIZED = CHECKPOINTS / "ct-mxfp4a16"
 
@@ -44,6 +51,20 @@ def test_plain_text_is_tokenized_up_to_the_limit(cli, source_with_tokenizer, tmp
     (tmp_path / "a.txt").write_text("word " * 100)
     options = ["--against", source_with_tokenizer, "--text", tmp_path / "a.txt", "--tokens", 200]
     assert json.loads(cli("eval", QUANTIZED, *options, "--json").out)["tokens"] == 127 + 71
+
+
+def test_an_fp8_source_calibrates_and_compares_like_its_decoded_values(cli, options, tmp_path):
+    values = write_fp8_source(tmp_path / "fp8")
+    edited_copy("source-bf16", tmp_path / "float", tensors=lambda t: t.update(values))
+    (tmp_path / "text").write_text(
+        json.dumps({"input_ids": [i * i % 127 + i % 2 for i in range(300)]})
+    )
+    results = []
+    for name in ("fp8", "float"):
+        source, out = tmp_path / name, tmp_path / f"{name}-out"
+        assert cli("convert", source, out, "--calibration", tmp_path / "text").status == 0
+        results.append(cli("eval", out, "--against", source, *options, "--json").out)
+    assert results[0] == results[1] != ""
 
 
 def test_mistaken_checkpoints(cli, options, tmp_path):

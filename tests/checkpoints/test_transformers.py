@@ -9,17 +9,19 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
-from mxfp4_linear import MXFP4Config, MXFP4Error, load_model, quantize_model
+from mxfp4_linear import MXFP4Config, MXFP4Error, dequantize, load_model, quantize, quantize_model
 from mxfp4_linear.weights.convert import convert
 from mxfp4_linear.weights.inspection import inspect
 from tests.checkpoints.helpers import (
     CHECKPOINTS,
     SOURCE,
     TOKENS,
+    edited_copy,
     logits,
     mxfp4_layers,
     read_config,
     read_tensors,
+    weight_of,
 )
 from tests.checkpoints.models import MODELS, round_in_place, tiny_model
 
@@ -105,6 +107,37 @@ def test_routers_towers_and_ignored_experts_are_excluded_by_their_names_on_disk(
         assert "model.layers.0.block_sparse_moe.gate" in excluded
         assert "model.layers.1.block_sparse_moe.experts.3.w2" in excluded
         assert len(mxfp4_layers(load_model(tmp_path / name))) == 20
+
+
+def test_fp8_and_float_experts_load_beside_mxfp4_ones(tmp_path):
+    tiny_model("mixtral").save_pretrained(tmp_path / "in")
+    convert(tmp_path / "in", tmp_path / "out")
+    source, tensors = (read_tensors(tmp_path / name) for name in ("in", "out"))
+    fp8, plain = (f"model.layers.0.block_sparse_moe.experts.{i}.w3.weight" for i in (1, 2))
+    tensors |= {fp8: source[fp8].to(torch.float8_e4m3fn), f"{fp8}_scale": torch.tensor(2.0)}
+    tensors[plain] = source[plain]
+    del tensors[f"{plain}_scale"]
+    save_file({k: v.clone() for k, v in tensors.items()}, tmp_path / "out" / "model.safetensors")
+    with pytest.warns(UserWarning, match="FP8 layers"):
+        experts = load_model(tmp_path / "out").model.layers[0].mlp.experts
+    assert torch.equal(experts[1].up_proj.weight, 2 * tensors[fp8].float())
+    assert torch.equal(experts[2].up_proj.weight, source[plain])
+
+
+def test_a_quantized_embedding_is_decoded_and_a_quantized_head_is_untied(tmp_path):
+    def pack(tensors):
+        for name in ("model.embed_tokens.weight", "lm_head.weight"):
+            tensors[name], tensors[f"{name}_scale"] = quantize(tensors[name])
+
+    def config(content):
+        content["quantization_config"]["exclude"] = []
+        content["tie_word_embeddings"] = True
+
+    model = load_model(edited_copy("quark-mxfp4", tmp_path / "in", config, pack))
+    source = read_tensors(SOURCE)
+    for name in ("model.embed_tokens", "lm_head"):
+        expected = dequantize(*quantize(source[f"{name}.weight"]))
+        assert torch.equal(weight_of(model.get_submodule(name)).float(), expected)
 
 
 def test_a_missing_expert_is_refused(tmp_path):

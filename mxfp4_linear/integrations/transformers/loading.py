@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors import safe_open
+from transformers.utils import is_accelerate_available
 
 from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.format import BLOCK_SIZE, FLOAT_DTYPES, Scheme, checked_scheme
@@ -67,7 +68,9 @@ def build_model(
     """Have Transformers load the model, all but the layers that `vacate` takes over."""
     if dtype not in (None, *FLOAT_DTYPES):
         raise MXFP4Error(f"dtype is {dtype!r}; use torch.bfloat16, torch.float16 or torch.float32")
-    device_map = device if device == "auto" else {"": working_device(device)}
+    device = device if device == "auto" else working_device(device)
+    # A device map needs Accelerate. Without it, the model loads on the CPU and then moves.
+    is_mapped = device == "auto" or (str(device) != "cpu" and is_accelerate_available())
     config = model_config(checkpoint)
 
     class Config(MXFP4Config):
@@ -85,20 +88,22 @@ def build_model(
                 state_dict={n: files[t.path].get_slice(n) for n, t in checkpoint.tensors.items()},
                 quantization_config=Config(),
                 dtype=dtype or _stored_dtype(config, checkpoint),
-                device_map=device_map,
+                device_map=device if is_mapped else None,
                 use_kernels=False,
                 ignore_mismatched_sizes=True,  # so as to name them below
                 output_loading_info=True,
             )
-        except torch.OutOfMemoryError:
+        except (MXFP4Error, MemoryError, torch.OutOfMemoryError, Warning):
             raise
-        except RuntimeError as error:
-            raise MXFP4Error(f"Transformers cannot load it: {error}") from error
+        except Exception as error:  # a model meets a bad config with whatever error comes
+            raise MXFP4Error(
+                f"Transformers cannot build it from {CONFIG_FILE} and the weights: {error!r}"
+            ) from error
         _check_loaded(model, outcome)
     model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
     if model.can_generate():
         model.generation_config = _generation_config(checkpoint)
-    return model
+    return model if is_mapped else model.to(device)
 
 
 def model_config(checkpoint: Checkpoint) -> Any:

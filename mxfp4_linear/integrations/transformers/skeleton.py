@@ -75,7 +75,6 @@ class Skeleton:
         room = torch.empty(nbytes, dtype=torch.uint8, device="meta")
         module.register_buffer("room", room, persistent=False)
         self.vacated[path] = module
-        self._untie(f"{path}.weight")
         for name in (layer, path):
             self._ignore_keys_under(name)
         return module
@@ -84,6 +83,7 @@ class Skeleton:
         self._ignored_keys.add(pattern)
 
     def finish_vacating(self) -> None:
+        self._untie()
         known = self.model._keys_to_ignore_on_load_unexpected or ()
         self.model._keys_to_ignore_on_load_unexpected = {*known, *self._ignored_keys}
         for path, module in self.model.named_modules():
@@ -133,13 +133,14 @@ class Skeleton:
         projection = experts.NUMBERED_PROJECTIONS.get(expert["projection"], expert["projection"])
         return f"{expert['experts']}.{expert['index']}.{projection}"
 
-    def _untie(self, key: str) -> None:
+    def _untie(self) -> None:
         tied = self.model.all_tied_weights_keys
-        if key in tied:  # the checkpoint has a weight of its own for it
-            del tied[key]
-            self.model.config.tie_word_embeddings = False
-        elif key in tied.values():
-            raise MXFP4Error("another layer is tied to it, so it cannot be stored quantized")
+        for follower, leader in list(tied.items()):
+            if follower.removesuffix(".weight") in self.vacated:  # it has a weight of its own
+                del tied[follower]
+                self.model.config.tie_word_embeddings = False
+            elif leader.removesuffix(".weight") in self.vacated:
+                raise MXFP4Error(f"{leader} is stored quantized, but {follower} is tied to it")
 
     def _ignore_keys_under(self, name: str) -> None:
         expert = EXPERT_NAME.fullmatch(name)
