@@ -87,9 +87,10 @@ def run(architecture, variant, x, packed, scales, bias=None, rotate=False):
     """Run one plan, whatever dispatch would choose, and hold its output to the oracle."""
     weight = PackedWeight.from_plain(packed.to(x.device), scales.to(x.device))
     bias_dtype = None if bias is None else bias.dtype
+    plan = replace(variant.plan, stages=2) if rotate else variant.plan  # as dispatch does
     sizes = token_bucket(len(x)), weight.n, weight.k
     problem = Problem(architecture, variant.scheme, *sizes, x.dtype, bias_dtype, rotate)
-    y = backend.prepare(problem, variant.plan, x.device)(x, weight, bias)
+    y = backend.prepare(problem, plan, x.device)(x, weight, bias)
     oracle.assert_matches(y, x, packed, scales, bias, variant.scheme, rotate)
     return y
 

@@ -79,8 +79,10 @@ def test_split_k_streams_weights_and_fences_its_counter():
     assert re.search(".*?".join(steps), text, re.DOTALL)
 
 
-def compile_for(architecture, scheme, tokens):
-    problem = Problem(architecture, scheme, tokens, 4096, 4096, bias_dtype=torch.bfloat16)
+def compile_for(architecture, scheme, tokens, rotate=False):
+    problem = Problem(
+        architecture, scheme, tokens, 4096, 4096, bias_dtype=torch.bfloat16, rotate=rotate
+    )
     steps = launch.steps_of(problem, backend.plan(problem))
     kernels = {role: compiler.compile_kernel(step.kernel) for role, step in steps.items()}
     for kernel in kernels.values():
@@ -95,6 +97,10 @@ def test_gfx942_decodes_to_bfloat16_without_spills(scheme, tokens):
     assert "v_mfma_f32_16x16x16_bf16" in gemm.asm["amdgcn"]
     binary = backend.Binary(gemm.name, gemm.kernel, 64 * gemm.metadata.num_warps, 1)
     assert resources_of(binary, "gfx942").spills == 0
+
+
+def test_a_rotated_tile_fits_the_smallest_shared_memory_of_nvidia():
+    compile_for(Architecture("sm_86", 84), "w4a16", 4096, rotate=True)
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_split_k_gives_the_same_bits_in_any_order_and_leaves_its_counters_zero(s
             outputs.append(check(x, packed, scales, scheme))
             assert not workspace.counters(torch.device("cpu"), 2).any()
         (launch,) = device.launches
-        assert launch.workgroups == 2 * 4
+        assert launch.workgroups == 2 * 8
     assert all(torch.equal(y, outputs[0]) for y in outputs)
     assert len({y.data_ptr() for y in outputs}) == 4
 

@@ -1,9 +1,9 @@
 """The GEMM kernel. A workgroup sums one tile of the output over one split of K.
 
-On gfx950, FP4 by FP4 is a matrix instruction, exact
-for every scale. Everything else decodes the weights to 16-bit floats, which hold only some scales,
-so each row's scales are first shifted into that range. A tile that still does not fit, which takes
-scales more than 2^24 apart in one row, is summed again in float32.
+On gfx950, FP4 by FP4 is a matrix instruction that takes every scale. Everything else decodes the
+weights to 16-bit floats, which hold only some scales, so each row's scales are first shifted into
+that range. A tile that still does not fit, which takes scales more than 2^24 apart in one row, is
+summed again in float32.
 """
 
 from typing import NamedTuple
@@ -57,9 +57,7 @@ def mxfp4_gemm(
     else:
         shifts = None
 
-    if not spec.fp4_operands and spec.input.fp4_hardware:
-        sums = _sum_floats_on_gfx950(x, weight, shifts, tile, spec)
-    elif not spec.fp4_operands:
+    if not spec.fp4_operands:
         sums = _sum_floats(x, weight, shifts, tile, spec)
     elif staged_codes is None:
         sums, marks = _sum_quantizing(x, weight, shifts, tile, spec)
@@ -71,7 +69,7 @@ def mxfp4_gemm(
     if decodes:
         sums = decode.undo_shifts(sums, shifts)
         misfits = tl.sum(is_wide.to(tl.int32))
-        if spec.fp4_operands:
+        if spec.fp4_operands:  # Triton's software decoding reads scale byte 0 as zero
             misfits += tl.sum((marks == TINY).to(tl.int32))
         if misfits > 0:
             sums = _sum_in_float32(x, weight, tile, spec)
@@ -82,34 +80,21 @@ def mxfp4_gemm(
 
 
 @triton.jit
-def _sum_floats_on_gfx950(
-    x: tl.tensor, weight: Operand, shifts: tl.tensor, tile: Tile, spec: tl.constexpr
-) -> tl.tensor:
-    rows = tiles.token_rows(tile, spec)
-    sums = tl.zeros((spec.block_m, spec.block_n), tl.float32)
-    for start in range(tile.start, tile.stop, spec.block_k):
-        inputs = activations.load_in_lane_order(x, rows, start, spec.block_k, spec.input)
-        words = weights.load_codes(as_words(weight.codes), tile.last_output, start, spec)
-        scales = weights.load_scales_by_lane(weight.scales, tile.last_output, start, spec)
-        scales = decode.shift_scales(scales, shifts, inputs.dtype)
-        values = activations.lane_order(decode.on_gfx950(words, scales, inputs.dtype))
-        sums = tl.dot(inputs, values.T, sums)
-    return sums
-
-
-@triton.jit
 def _sum_floats(
     x: tl.tensor, weight: Operand, shifts: tl.tensor, tile: Tile, spec: tl.constexpr
 ) -> tl.tensor:
     rows = tiles.token_rows(tile, spec)
     sums = tl.zeros((spec.block_m, spec.block_n), tl.float32)
     for start in range(tile.start, tile.stop, spec.block_k):
-        inputs = activations.load_floats(x, rows, start, spec.block_k, spec.input)
-        codes, scales = _load_weight(weight, shifts, inputs.dtype, start, tile, spec)
-        input_format: tl.constexpr = "fp16" if inputs.dtype == tl.float16 else "bf16"
-        sums = tl.dot_scaled(
-            inputs, None, input_format, codes, scales, "e2m1", sums, fast_math=True
-        )
+        if spec.input.fp4_hardware:
+            inputs = activations.load_in_lane_order(x, rows, start, spec.block_k, spec.input)
+            values = _load_decoded(weight, shifts, inputs.dtype, start, tile, spec)
+            sums = tl.dot(inputs, activations.lane_order(values).T, sums)
+        else:
+            inputs = activations.load_floats(x, rows, start, spec.block_k, spec.input)
+            codes, scales = _load_weight(weight, shifts, inputs.dtype, start, tile, spec)
+            kind: tl.constexpr = "fp16" if inputs.dtype == tl.float16 else "bf16"
+            sums = tl.dot_scaled(inputs, None, kind, codes, scales, "e2m1", sums, fast_math=True)
     return sums
 
 
@@ -193,6 +178,20 @@ def _load_weight(
     if shifts is not None:
         scales = decode.shift_scales(scales, shifts, decoded_type)
     return codes.reshape(spec.block_n, spec.block_k // 2).T, scales
+
+
+@triton.jit
+def _load_decoded(
+    weight: Operand,
+    shifts: tl.tensor,
+    dtype: tl.constexpr,
+    start: tl.tensor,
+    tile: Tile,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    words = weights.load_codes(as_words(weight.codes), tile.last_output, start, spec)
+    scales = weights.load_scales_by_lane(weight.scales, tile.last_output, start, spec)
+    return decode.on_gfx950(words, decode.shift_scales(scales, shifts, dtype), dtype)
 
 
 @triton.jit

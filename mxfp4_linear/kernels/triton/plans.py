@@ -12,8 +12,10 @@ from mxfp4_linear.weights.layout import ceil_div, round_up
 from mxfp4_linear.weights.packed import K_MULTIPLE, ScaleSpread
 
 MOST_SPLITS = 16
-# A split costs a round trip to memory, which fewer columns than this do not repay.
-_SHORTEST_SPLIT = 1024
+# A split costs a round trip to memory. The MI355X contest's fastest entries went no shorter.
+_SHORTEST_SPLIT = 512
+# Writing and reading a token's partial sum moves as many bytes as 16 weights. Keep that to half.
+_SPLIT_COLUMNS_PER_TOKEN = 32
 # Up to this many partial sums in a tile, its last arriver adds them sooner than a launch starts.
 _MOST_SUMS_FOR_ONE_WORKGROUP = 16 * 1024
 # Offsets inside a tile of up to 256 rows must fit 32 bits.
@@ -40,7 +42,6 @@ class TileShape(NamedTuple):
     n: int
     k: int
     warps: int = 4
-    stages: int = 2
     may_split: bool = False
 
 
@@ -181,7 +182,8 @@ def _useful_splits(problem: Problem, shape: TileShape) -> int:
     filling = max(
         problem.architecture.compute_units // tiles, ceil_div(_enough_workgroups(problem), tiles)
     )
-    return min(filling, padded_k(problem) // _SHORTEST_SPLIT)
+    shortest = max(_SHORTEST_SPLIT, _SPLIT_COLUMNS_PER_TOKEN * shape.m)
+    return min(filling, padded_k(problem) // shortest)
 
 
 def _plan(
@@ -194,6 +196,8 @@ def _plan(
         reduction = "last_arriver"
     else:
         reduction = "kernel"
+    # NVIDIA's asynchronous copies want a third stage, whose room a rotated tile needs for itself.
+    stages = 3 if problem.architecture.is_nvidia and not problem.rotate else 2
     return TritonPlan(
-        operands, staged, shape.m, shape.n, shape.k, shape.warps, shape.stages, splits, reduction
+        operands, staged, shape.m, shape.n, shape.k, shape.warps, stages, splits, reduction
     )
