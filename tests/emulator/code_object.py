@@ -17,6 +17,8 @@ from .toolchain import run_tool
 _LINE = re.compile(r"^\t(\w.*?)\s*// ([0-9A-F]+):((?: [0-9A-F]{8})+)", re.MULTILINE)
 # Firmware that preloads arguments skips this prologue, which loads them for firmware that does not.
 _PRELOAD_PROLOGUE_BYTES = 256
+_ELF_FLAGS_OFFSET = 48
+_TARGETS = {0x4C: "gfx942", 0x4F: "gfx950"}
 
 
 class Line(NamedTuple):
@@ -44,7 +46,7 @@ class CodeObject:
         self.metadata = _kernel_metadata(notes, name)
         """As the compiler wrote it: `.vgpr_count`, `.vgpr_spill_count` and so on."""
         self.name = self.metadata[".name"]
-        self.target = re.search(r"amdhsa\.target:.*?(gfx\w+)", notes)[1]
+        self.target = _TARGETS[image[_ELF_FLAGS_OFFSET]]
         self.descriptor = _descriptor(listing, self.name)
         self.arguments = [
             Argument(argument[".value_kind"], argument[".offset"], argument[".size"])

@@ -65,6 +65,14 @@ def test_w4a16_decodes_in_hardware_with_no_spill_or_float_atomic(shape):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
+def test_weights_skip_lds_in_the_small_tiles(scheme):
+    problem = Problem(MI355X, scheme, 16, 2112, 7168)
+    (binary,) = backend.binaries(problem, backend.plan(problem))
+    activation_bytes, weight_bytes = 16 * 512 * (0.5 if scheme == "w4a4" else 2), 64 * 512 // 2
+    assert binary.dynamic_lds < 2 * activation_bytes + weight_bytes / 2
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
 def test_the_largest_tiles_do_not_spill(scheme):
     for code in disassemble(Problem(MI355X, scheme, 8192, 2880, 2880, bias_dtype=torch.bfloat16)):
         assert_clean(code)

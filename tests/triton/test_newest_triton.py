@@ -20,13 +20,24 @@ def run_on_newest(*arguments):
         f"assert triton.__file__.startswith({str(NEWEST)!r});"
         "sys.exit(pytest.main(sys.argv[1:]))"
     )
-    command = [sys.executable, "-c", script, "-q", "-p", "no:cacheprovider", *map(str, arguments)]
+    command = [
+        sys.executable,
+        "-c",
+        script,
+        "-q",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        *map(str, arguments),
+    ]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-2000:]
 
 
-def test_machine_code_of_the_benchmark_shapes():
-    run_on_newest(HERE / "test_machine_code.py", "-k", "no_spill_or_float_atomic or fences")
+def test_gfx950_machine_code():
+    run_on_newest(
+        HERE / "test_machine_code.py", "-k", "not gfx942 and not other_gpus and not nvidia"
+    )
 
 
 def test_one_variant_of_each_method_in_the_emulator():

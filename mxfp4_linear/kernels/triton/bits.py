@@ -50,5 +50,6 @@ def join_four(four: tl.tuple) -> tl.tensor:
 def assemble_four(assembly: tl.constexpr, operands: tl.tuple, pack: tl.constexpr) -> tl.tuple:
     """Run AMD assembly that makes four words of each element, on `pack` elements at a time."""
     constraints: tl.constexpr = "=&v," * (4 * pack) + "v" + ",v" * (len(operands) * pack - 1)
-    types: tl.constexpr = (tl.uint32, tl.uint32, tl.uint32, tl.uint32)
-    return tl.inline_asm_elementwise(assembly, constraints, operands, types, True, pack)
+    return tl.inline_asm_elementwise(
+        assembly, constraints, operands, (tl.uint32, tl.uint32, tl.uint32, tl.uint32), True, pack
+    )

@@ -98,8 +98,14 @@ def _target(architecture: Architecture) -> GPUTarget:
 
 def _options(kernel: Kernel) -> Mapping[str, object]:
     # Fusing a multiplication with an addition would change the bits that get quantized.
-    options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": False}
+    options: dict[str, object] = {
+        "num_warps": kernel.warps,
+        "num_stages": kernel.stages,
+        "enable_fp_fusion": False,
+    }
     if kernel.architecture.is_amd:
         options["matrix_instr_nonkdim"] = 16  # the instruction that the layout is made for
         options["waves_per_eu"] = kernel.waves_per_simd
+        # Newer LLVM would set half the registers aside as AGPRs, and spill. 3.6 ignores this.
+        options["llvm_fn_attrs"] = "amdgpu-agpr-alloc=0"
     return options

@@ -21,23 +21,23 @@ def load_codes(
 ) -> tl.tensor:
     """Return the codes from column `start` as [block_n, blocks, 16 bytes or 4 words].
 
-    The load has the shape [row tiles, steps, 1 KiB], which makes Triton give each row tile to a
-    wave and 16 bytes to a lane. That is the matrix instruction's own operand, so it skips LDS.
+    A row of the load is one step of one row tile, 1 KiB. Triton deals the rows to the waves and 16
+    bytes to each lane. That is the matrix instruction's own operand, so it skips LDS.
     """
     per_block: tl.constexpr = BLOCK * 4 // codes.dtype.element_ty.primitive_bitwidth
     tile_block: tl.constexpr = CODE_ROWS * per_block
     run: tl.constexpr = STEP // BLOCK * tile_block
     row_tiles: tl.constexpr = spec.block_n // CODE_ROWS
-    blocks: tl.constexpr = spec.block_k // BLOCK
-    tiles = tl.minimum(tl.arange(0, row_tiles), last_row // CODE_ROWS)[:, None, None]
-    in_tile = tl.arange(0, spec.block_k // STEP)[:, None] * run + tl.arange(0, run)
-    offsets = tiles * (spec.input.padded_k // BLOCK * tile_block) + in_tile
+    steps: tl.constexpr = spec.block_k // STEP
+    step, row_tile = _deal(steps, row_tiles)
+    row_tile = tl.minimum(row_tile, last_row // CODE_ROWS)
+    offsets = (row_tile * (spec.input.padded_k // STEP) + step) * run + tl.arange(0, run)
     # Weights that are read only once should not push the activations out of the cache.
     cache: tl.constexpr = ".cg" if spec.one_tile_row else ""
     tile = tl.load(codes + start // BLOCK * tile_block + offsets, cache_modifier=cache)
-    # (row tile, block, row, element) to (row tile, row, block, element)
-    tile = tile.reshape(row_tiles, blocks, CODE_ROWS, per_block).permute(0, 2, 1, 3)
-    return tile.reshape(spec.block_n, blocks, per_block)
+    # (step, row tile, block, row, element) to (row tile, row, step, block, element)
+    tile = tile.reshape(steps, row_tiles, 4, CODE_ROWS, per_block).permute(1, 3, 0, 2, 4)
+    return tile.reshape(spec.block_n, spec.block_k // BLOCK, per_block)
 
 
 @triton.jit
@@ -51,19 +51,22 @@ def load_scales_by_lane(
     row_tiles: tl.constexpr = spec.block_n // CODE_ROWS
     k_tiles: tl.constexpr = (spec.block_k + SCALE_K - 1) // SCALE_K
     tile_words: tl.constexpr = SCALE_TILE_BYTES // 4
-    tiles = tl.minimum(tl.arange(0, row_tiles), last_row // CODE_ROWS)[:, None, None]
-    in_row = tl.arange(0, k_tiles)[:, None] * tile_words + tl.arange(0, tile_words)
+    k_tile, row_tile = _deal(k_tiles, row_tiles)
+    scale_tile = (
+        tl.minimum(row_tile // 2, last_row // SCALE_ROWS) * (spec.input.padded_k // SCALE_K)
+        + k_tile
+    )
     # Hiding the alignment keeps Triton from giving one lane several adjacent words.
-    offsets = tl.multiple_of(tiles // 2 * (spec.input.padded_k // 4) + in_row, [1, 1, 1])
+    offsets = tl.multiple_of(scale_tile * tile_words + tl.arange(0, tile_words), [1, 1])
     words = tl.load(as_words(scales) + start // SCALE_K * tile_words + offsets)
-    words >>= tl.arange(0, row_tiles)[:, None, None] % 2 * 8
+    words >>= row_tile % 2 * 8
     if spec.block_k < SCALE_K:
         steps = words >> start // STEP % 2 * 16
     else:
         steps = tl.join(words, words >> 16)
-    # (row tile, K tile, block, row, step) to (row tile, row, K tile, step, block)
-    steps = steps.reshape(row_tiles, k_tiles, 4, CODE_ROWS, spec.block_k // (STEP * k_tiles))
-    return steps.permute(0, 3, 1, 4, 2).reshape(spec.block_n, spec.block_k // BLOCK).to(tl.uint8)
+    # (K tile, row tile, block, row, step) to (row tile, row, K tile, step, block)
+    steps = steps.reshape(k_tiles, row_tiles, 4, CODE_ROWS, spec.block_k // (STEP * k_tiles))
+    return steps.permute(1, 3, 0, 4, 2).reshape(spec.block_n, spec.block_k // BLOCK).to(tl.uint8)
 
 
 @triton.jit
@@ -90,3 +93,10 @@ def shuffle_scale_tile(scales: tl.tensor) -> tl.tensor:
     """Return the scales of 32 rows by 8 blocks in their stored order."""
     # (row half, row, step, block) to (block, row, step, row half)
     return scales.reshape(2, 16, 2, 4).permute(3, 1, 2, 0).reshape(SCALE_TILE_BYTES)
+
+
+@triton.jit
+def _deal(pieces: tl.constexpr, row_tiles: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return the piece of K and the row tile of each row of a load. Row tiles change fastest."""
+    rows = tl.arange(0, pieces * row_tiles)[:, None]
+    return rows // row_tiles, rows % row_tiles
