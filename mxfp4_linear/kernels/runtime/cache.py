@@ -15,7 +15,11 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def cache_directory() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "mxfp4_linear"
+    try:
+        base = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    except RuntimeError:  # a container's user can lack a home; a shared folder would not be safe
+        base = Path("/nonexistent")
+    return base / "mxfp4_linear"
 
 
 def cached_binary(identity: str, build: Callable[[], bytes]) -> bytes:
