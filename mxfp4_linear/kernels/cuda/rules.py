@@ -132,7 +132,7 @@ def _gemm_plans(problem: Problem) -> Iterator[GemmPlan]:
 def _fits(problem: Problem, plan: GemmPlan) -> bool:
     # float8 keeps a second set of sums. The rest is what decoding needs without spilling.
     sums = (plan.tokens * plan.tiles + plan.span * plan.float8) // 2
-    registers = sums + 24 + 16 * plan.tiles
+    registers = sums + (24 if plan.float8 else 32) + 16 * plan.tiles
     tiles = plan.tile_count(problem.tokens, problem.n)
     return (
         registers <= min(_REGISTERS_PER_UNIT // (32 * plan.warps), 255)
