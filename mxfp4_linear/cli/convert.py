@@ -1,5 +1,6 @@
 """`mxfp4-linear convert`."""
 
+import gc
 import signal
 import sys
 from enum import StrEnum
@@ -77,7 +78,12 @@ def convert(
     ] = None,
 ) -> None:
     """Quantize a checkpoint to MXFP4."""
+    # Loading and unloading torch is half of a small conversion. Keep the collector out of both.
+    gc.disable()
     from mxfp4_linear.weights import convert as converter
+
+    gc.freeze()
+    gc.enable()
 
     calibrator = None
     if calibration:

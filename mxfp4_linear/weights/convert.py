@@ -1,7 +1,9 @@
 """The converter: a float checkpoint in, an MXFP4 one out, a slice of a tensor at a time."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +26,7 @@ from mxfp4_linear.weights.selection import choose_skipped
 from mxfp4_linear.weights.source import FloatLayer, Source, check_finite, checked_slices
 from mxfp4_linear.weights.tensor_files import TensorSpec
 
+_MOST_THREADS = 8  # each holds a slice of a layer, and more would outrun the disk
 UNKNOWN_EXPERTS = "experts stacked in a form that engines do not load as MXFP4"
 
 
@@ -190,9 +193,10 @@ class _Writing:
             self._finish(fitted.name, fitted.error)
 
     def round_remaining_layers(self) -> None:
-        for name, layer in self.plan.quantized.items():
-            if name not in self.errors:
-                self._finish(name, self._round(layer))
+        layers = [layer for name, layer in self.plan.quantized.items() if name not in self.errors]
+        with _layer_threads(self.device) as threads:
+            for layer, error in zip(layers, threads.map(self._round, layers), strict=True):
+                self._finish(layer.name, error)
 
     def _round(self, layer: FloatLayer) -> float:
         """Write the layer and return its relative error."""
@@ -217,6 +221,19 @@ class _Writing:
     def _advance(self, nbytes: int) -> None:
         self.done += nbytes
         self.progress(self.done, self.total)
+
+
+@contextmanager
+def _layer_threads(device: torch.device) -> Iterator[ThreadPoolExecutor]:
+    """On a CPU, a layer for each core beats all cores on each of the quantizer's short steps."""
+    cores = torch.get_num_threads()
+    count = min(cores, _MOST_THREADS) if device.type == "cpu" else 1
+    threads = ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        yield threads
+    finally:
+        threads.shutdown(cancel_futures=True)
+        torch.set_num_threads(cores)
 
 
 def _stored_bytes(layer: FloatLayer) -> int:
