@@ -1,10 +1,9 @@
-"""Time every plan of the cuda backend on many shapes, and fit the weights in kernels/cuda/cost.py.
+"""Time the plans of the cuda backend on many shapes, and fit the weights in kernels/cuda/cost.py.
 
 python benchmarks/fit_cuda_costs.py measure times.jsonl    # on a Hopper card
 python benchmarks/fit_cuda_costs.py fit times.jsonl        # prints the weights
 """
 
-import dataclasses
 import itertools
 import json
 from collections import defaultdict
@@ -15,7 +14,7 @@ import torch
 import typer
 
 from mxfp4_linear import quantize
-from mxfp4_linear.kernels import cuda, timing
+from mxfp4_linear.kernels import cuda, reference, timing
 from mxfp4_linear.kernels.cuda import cost
 from mxfp4_linear.kernels.cuda.programs import compile_in_parallel, programs_for
 from mxfp4_linear.kernels.cuda.rules import ranked_plans
@@ -24,33 +23,49 @@ from mxfp4_linear.weights.packed import PackedWeight
 
 SHAPES = [
     *((4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (1024, 4096)),
-    *((4608, 3584), (3584, 18944), (10240, 8192), (2048, 2048)),
+    *((4608, 3584), (3584, 18944), (10240, 8192), (2880, 512), (7168, 2048), (2112, 7168)),
 ]
-TOKENS = (1, 16, 32, 48, 64, 96, 128, 192, 256, 512, 768, 1024, 4096)
+TOKENS = (4096, 1024, 768, 512, 256, 192, 128, 96, 64, 48, 32, 16, 1)
+HOPELESS = 1.7  # times the best estimate
 FAMILIES = ("DECODE", "GEMM_16_BITS", "GEMM_FLOAT8")
+
+DEVICE = torch.device("cuda", 0)
 
 app = typer.Typer()
 
 
 @app.command()
-def measure(times: Path, shapes: int = len(SHAPES), max_tokens: int = TOKENS[-1]):
-    device = torch.device("cuda", 0)
-    with times.open("w") as file:
-        for (n, k), scheme, m in itertools.product(SHAPES[:shapes], ("w4a16", "w4a4"), TOKENS):
-            if m > max_tokens:
-                continue
-            problem = Problem(H100, scheme, m, n, k)
-            plans = ranked_plans(problem)
-            compile_in_parallel(each for plan in plans for each in programs_for(problem, plan))
-            plain = quantize(torch.randn(n, k, device=device))
-            copies = timing.copies_to_cover_cache(n * k // 2, device)
+def measure(times: Path):
+    with times.open("w", buffering=1) as file:
+        for n, k in SHAPES:
+            plain = quantize(torch.randn(n, k, device=DEVICE))
+            copies = timing.copies_to_cover_cache(n * k // 2, DEVICE)
             weights = [PackedWeight.from_plain(*plain) for _ in range(copies)]
-            x = torch.randn(m, k, device=device, dtype=torch.bfloat16)
-            for plan in plans:
-                launch = cuda.prepare(problem, plan, device)
-                time = timing.microseconds_per_call([partial(launch, x, w, None) for w in weights])
-                row = {"problem": [scheme, m, n, k], "plan": dataclasses.asdict(plan), "us": time}
-                print(json.dumps(row), file=file)
+            for m, scheme in itertools.product(TOKENS, ("w4a16", "w4a4")):
+                for plan, time in time_plans(Problem(H100, scheme, m, n, k), weights):
+                    row = {"problem": [scheme, m, n, k], "plan": vars(plan), "us": time}
+                    print(json.dumps(row), file=file)
+
+
+def hopeful_plans(problem):
+    plans = ranked_plans(problem)
+    limit = HOPELESS * cost.microseconds(problem, plans[0])
+    return [plan for plan in plans if cost.microseconds(problem, plan) < limit]
+
+
+def time_plans(problem, weights):
+    plans = hopeful_plans(problem)
+    compile_in_parallel(each for plan in plans for each in programs_for(problem, plan))
+    x = torch.randn(problem.tokens, problem.k, device=DEVICE, dtype=torch.bfloat16)
+    expected = reference.linear(problem, x[-8:], weights[0], None).float()
+    for plan in plans:
+        launch = cuda.prepare(problem, plan, DEVICE)
+        error = (launch(x, weights[0], None)[-8:] - expected).norm() / expected.norm()
+        if not error < 0.01:
+            print(f"WRONG, and left out: {plan} for {problem}")
+            continue
+        calls = timing.CapturedCalls([partial(launch, x, weight, None) for weight in weights])
+        yield plan, min(calls.replay_microseconds(3))
 
 
 @app.command()
