@@ -8,14 +8,15 @@ from mxfp4_linear.format import Scheme
 from mxfp4_linear.kernels import execute
 from mxfp4_linear.kernels.cuda.plans import CudaPlan
 from mxfp4_linear.kernels.cuda.programs import compile_in_parallel, programs_for
-from mxfp4_linear.kernels.problem import TOKEN_BUCKETS, token_bucket
+from mxfp4_linear.kernels.problem import TOKEN_BUCKETS, Plan, token_bucket
 from mxfp4_linear.weights.packed import PackedWeight
 
 # All that selects a kernel but the token count: input dtype, weight, bias, scheme and rotation.
 CallSettings = tuple[torch.dtype, PackedWeight, torch.Tensor | None, Scheme, bool]
 
 
-def prepare_all(layers: Iterable[CallSettings], max_tokens: int) -> None:
+def prepare_all(layers: Iterable[CallSettings], max_tokens: int) -> list[Plan]:
+    """Return the plans that calls of up to `max_tokens` will use."""
     buckets = [bucket for bucket in TOKEN_BUCKETS if bucket <= token_bucket(max_tokens)]
     calls = [(bucket, *settings) for settings in layers for bucket in buckets]
     problems = dict.fromkeys(execute.problem_for(*call) for call in calls)
@@ -28,3 +29,4 @@ def prepare_all(layers: Iterable[CallSettings], max_tokens: int) -> None:
     )
     for call in calls:
         execute.launcher_for(*call)
+    return [execute.plan_for(problem) for problem in problems]  # the guard may have changed them

@@ -11,8 +11,8 @@ from mxfp4_linear import ops
 from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.format import BLOCK_SIZE, NAN_SCALE, Scheme, check_width
 from mxfp4_linear.integrations.serving import METHOD_NAME
-from mxfp4_linear.kernels import execute
-from mxfp4_linear.kernels.problem import TOKEN_BUCKETS, architecture_of, token_bucket
+from mxfp4_linear.kernels.problem import TOKEN_BUCKETS, architecture_of
+from mxfp4_linear.kernels.warmup import prepare_all
 from mxfp4_linear.weights.packed import PackedWeight
 
 _BYTE_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
@@ -58,16 +58,11 @@ class ServedLinear:
     ) -> None:
         """Compile every kernel that serving can ask for, and log which backends those are."""
         weight = self.packed_weight(layer)
-        buckets = TOKEN_BUCKETS[: TOKEN_BUCKETS.index(token_bucket(max_tokens)) + 1]
         # Engines hold a bias back on most ranks, and wherever they add it themselves.
         biases = [None] if getattr(layer, "bias", None) is None else [None, layer.bias]
-        backends = set()
+        calls = [(layer.params_dtype, weight, bias, self.scheme, self.rotate) for bias in biases]
         with naming(self.name):
-            for tokens in buckets:
-                for bias in biases:
-                    call = (tokens, layer.params_dtype, weight, bias, self.scheme, self.rotate)
-                    execute.launcher_for(*call)
-                    backends.add(execute.plan_for(execute.problem_for(*call)).backend)
+            backends = {plan.backend for plan in prepare_all(calls, max_tokens)}
         logger.info_once(
             f"{METHOD_NAME}: scheme {self.scheme}{' with rotation' * self.rotate}, "
             f"backend {' and '.join(sorted(backends))}, "
