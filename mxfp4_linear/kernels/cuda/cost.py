@@ -61,13 +61,67 @@ class Costs(NamedTuple):
 
 # fitted: begin
 DECODE = Costs(
-    1500, 340, 300, 25, 100, 1.2, 1, 100, 100, 2, 700, 15, 2, 0.7, 1.3, 800, 300, 0.08, 0.04
+    launch=1.31e03,
+    megabyte=385,
+    wave=127,
+    warp_step=68.3,
+    tile_decode=21.1,
+    tile_token_issue=6.29,
+    tile_token_product=0.993,
+    round_latency=182,
+    tile_latency=135,
+    token_latency=2.05,
+    load_latency=419,
+    l2_kilobyte=16.6,
+    shared_kilobyte=3.23,
+    input_block=0.313,
+    transformed_block=1.35,
+    restart=1.44e03,
+    cluster=705,
+    remote_sum=0.0694,
+    local_sum=0.0426,
 )
 GEMM_16_BITS = Costs(
-    2300, 340, 500, 50, 140, 0.1, 2.5, 120, 130, 2, 700, 15, 1, 0.01, 0.01, 1, 300, 0.08, 0.04
+    launch=323,
+    megabyte=431,
+    wave=1.28e03,
+    warp_step=43.7,
+    tile_decode=192,
+    tile_token_issue=0.903,
+    tile_token_product=1.98,
+    round_latency=285,
+    tile_latency=219,
+    token_latency=0.603,
+    load_latency=762,
+    l2_kilobyte=4.88,
+    shared_kilobyte=0.546,
+    input_block=0.01,
+    transformed_block=0.01,
+    restart=1,
+    cluster=185,
+    remote_sum=0.108,
+    local_sum=0.0593,
 )
 GEMM_FLOAT8 = Costs(
-    3300, 340, 800, 50, 60, 0.3, 1.5, 150, 60, 2, 700, 15, 1, 0.01, 0.01, 1, 300, 0.08, 0.04
+    launch=1.56e03,
+    megabyte=367,
+    wave=237,
+    warp_step=61.4,
+    tile_decode=94.4,
+    tile_token_issue=0.576,
+    tile_token_product=1.33,
+    round_latency=126,
+    tile_latency=188,
+    token_latency=1.31,
+    load_latency=376,
+    l2_kilobyte=2.97,
+    shared_kilobyte=4.91,
+    input_block=0.01,
+    transformed_block=0.01,
+    restart=1,
+    cluster=290,
+    remote_sum=0.123,
+    local_sum=0.0886,
 )
 # fitted: end
 
