@@ -17,16 +17,17 @@ from mxfp4_linear import quantize
 from mxfp4_linear.kernels import cuda, reference, timing
 from mxfp4_linear.kernels.cuda import cost
 from mxfp4_linear.kernels.cuda.programs import compile_in_parallel, programs_for
-from mxfp4_linear.kernels.cuda.rules import ranked_plans
+from mxfp4_linear.kernels.cuda.rules import MOST_DECODE_TOKENS, ranked_plans
 from mxfp4_linear.kernels.problem import H100, Problem
 from mxfp4_linear.weights.packed import PackedWeight
 
 SHAPES = [
-    *((4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (1024, 4096)),
-    *((4608, 3584), (3584, 18944), (10240, 8192), (2880, 512), (7168, 2048), (2112, 7168)),
+    *((4096, 4096), (2880, 512), (2112, 7168), (6144, 4096), (28672, 4096), (4096, 14336)),
+    *((7168, 2048), (1024, 4096), (4608, 3584), (3584, 18944), (10240, 8192)),
 ]
-TOKENS = (4096, 1024, 768, 512, 256, 192, 128, 96, 64, 48, 32, 16, 1)
-HOPELESS = 1.7  # times the best estimate
+TOKENS = (4096, 1024, 704, 448, 256, 160, 128, 96, 64, 48, 32, 16, 4, 1)
+PLANS_TO_TIME = 16  # for each problem, the best by today's estimate
+RECORDED_FIELDS = ("scheme", "tokens", "n", "k", "rotate")
 FAMILIES = ("DECODE", "GEMM_16_BITS", "GEMM_FLOAT8")
 
 DEVICE = torch.device("cuda", 0)
@@ -41,20 +42,22 @@ def measure(times: Path):
             plain = quantize(torch.randn(n, k, device=DEVICE))
             copies = timing.copies_to_cover_cache(n * k // 2, DEVICE)
             weights = [PackedWeight.from_plain(*plain) for _ in range(copies)]
-            for m, scheme in itertools.product(TOKENS, ("w4a16", "w4a4")):
-                for plan, time in time_plans(Problem(H100, scheme, m, n, k), weights):
-                    row = {"problem": [scheme, m, n, k], "plan": vars(plan), "us": time}
+            for problem in problems_of(n, k):
+                fields = {name: getattr(problem, name) for name in RECORDED_FIELDS}
+                for plan, time in time_plans(problem, weights):
+                    row = {"problem": fields, "plan": vars(plan), "us": time}
                     print(json.dumps(row), file=file)
 
 
-def hopeful_plans(problem):
-    plans = ranked_plans(problem)
-    limit = HOPELESS * cost.microseconds(problem, plans[0])
-    return [plan for plan in plans if cost.microseconds(problem, plan) < limit]
+def problems_of(n, k):
+    """Rotation changes the choice only where the decode kernel is on offer."""
+    for m, scheme, rotate in itertools.product(TOKENS, ("w4a16", "w4a4"), (False, True)):
+        if not rotate or 1 < m <= MOST_DECODE_TOKENS:
+            yield Problem(H100, scheme, m, n, k, rotate=rotate)
 
 
 def time_plans(problem, weights):
-    plans = hopeful_plans(problem)
+    plans = ranked_plans(problem)[:PLANS_TO_TIME]
     compile_in_parallel(each for plan in plans for each in programs_for(problem, plan))
     x = torch.randn(problem.tokens, problem.k, device=DEVICE, dtype=torch.bfloat16)
     expected = reference.linear(problem, x[-8:], weights[0], None).float()
@@ -104,7 +107,7 @@ def read_samples(times):
     """Return columns for the plans on offer, and each problem's indices, padded with -1."""
     works, families, measured, groups = [], [], [], defaultdict(list)
     for row in map(json.loads, times.read_text().splitlines()):
-        problem = Problem(H100, *row["problem"])
+        problem = Problem(H100, **row["problem"])
         for plan in ranked_plans(problem):
             if vars(plan) == row["plan"]:
                 groups[problem].append(len(works))

@@ -132,9 +132,9 @@ class MXFP4Linear(nn.Linear):
         ).to(device)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return ops.linear(
-            input, self.packed_weight, self.bias, self.scheme, self.rotate, self.label
-        )
+        # nn.Module's attribute lookup is slow, but a parametrized bias needs it.
+        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
+        return ops.linear(input, self.packed_weight, bias, self.scheme, self.rotate, self.label)
 
     @property
     def packed_weight(self) -> PackedWeight:

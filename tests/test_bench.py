@@ -9,6 +9,7 @@ from mxfp4_linear.benchmarking import contenders, report
 from mxfp4_linear.benchmarking.measure import ShapeResult, measure
 from mxfp4_linear.benchmarking.shapes import Shape
 from mxfp4_linear.cli import build_app
+from mxfp4_linear.kernels import timing
 
 CPU = torch.device("cpu")
 
@@ -58,3 +59,13 @@ def test_a_wrong_result_is_never_timed():
 def test_bad_options_name_their_cause(arguments, message):
     with pytest.raises(MXFP4Error, match=message):
         bench(*arguments)
+
+
+@pytest.mark.gpu
+def test_timing_many_graphs_keeps_none_of_their_memory():
+    def reserved_after_timing():
+        timing.microseconds_per_call([lambda: torch.ones(1 << 24, device="cuda")], replays=1)
+        return torch.cuda.memory_reserved()
+
+    reserved = [reserved_after_timing() for _ in range(10)]
+    assert reserved[-1] <= reserved[1]

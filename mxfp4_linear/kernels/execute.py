@@ -1,5 +1,6 @@
 """Run a call: find its plan, prepare the kernel once, and launch it."""
 
+import ctypes
 import functools
 import os
 import warnings
@@ -32,6 +33,10 @@ from mxfp4_linear.weights.packed import PackedWeight, ScaleSpread
 
 BACKEND_VARIABLE = "MXFP4_LINEAR_BACKEND"
 
+# Every call looks the variable up, and `os.environ` takes a microsecond to find that it is unset.
+_getenv = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))
+_BACKEND_BYTES = BACKEND_VARIABLE.encode()
+
 _launchers: dict[tuple[object, ...], Launcher] = {}
 
 
@@ -47,7 +52,7 @@ def run(
     if bias is not None and not bias.is_contiguous():
         bias = bias.contiguous()
     launch = launcher_for(tokens, x.dtype, weight, bias, scheme, rotate)
-    if x.is_cuda and x.get_device() != torch.cuda.current_device():
+    if x.is_cuda and x.get_device() != torch._C._cuda_getDevice():
         with torch.cuda.device(x.device):
             return launch(x, weight, bias)
     return launch(x, weight, bias)
@@ -66,7 +71,7 @@ def launcher_for(
     # A plain tuple, because building and hashing a Problem on every call would cost microseconds.
     key = (
         *(device, token_bucket(tokens), dtype, weight.n, weight.k, weight.spread),
-        *(None if bias is None else bias.dtype, scheme, rotate, os.environ.get(BACKEND_VARIABLE)),
+        *(None if bias is None else bias.dtype, scheme, rotate, _getenv(_BACKEND_BYTES)),
     )
     launcher = _launchers.get(key)
     if launcher is None:

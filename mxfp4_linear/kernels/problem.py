@@ -14,8 +14,9 @@ from mxfp4_linear.weights.packed import PackedWeight, ScaleSpread
 
 # A bucket serves every token count above the previous bucket, and the last one has no upper end.
 TOKEN_BUCKETS = (
-    *(1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256),
-    *(384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192),
+    *(1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224),
+    *range(256, 1024, 64),
+    *(1024, 1280, 1536, 1792, 2048, 2560, 3072, 3584, 4096, 8192),
 )
 
 

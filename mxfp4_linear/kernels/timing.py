@@ -1,5 +1,6 @@
 """Time a kernel as a model would run it: from a graph, with weights that are not in the cache."""
 
+import functools
 import statistics
 from collections.abc import Callable, Sequence
 
@@ -20,13 +21,20 @@ def copies_to_cover_cache(weight_bytes: int, device: torch.device) -> int:
     return min(ceil_div(3 * cache_bytes, weight_bytes), _MOST_COPIES)
 
 
+@functools.cache
+def _capture_stream(device_index: int) -> torch.cuda.Stream:
+    """One for all graphs, because cuBLAS keeps a workspace for each stream that it meets."""
+    return torch.cuda.Stream(device_index)
+
+
 class CapturedCalls:
     """One graph that makes every call in turn, on the current device."""
 
     def __init__(self, calls: Sequence[Callable[[], object]]) -> None:
         self._count = len(calls)
         self._graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.Stream()
+        torch.cuda.empty_cache()  # a capture cannot reclaim the pools of graphs that are gone
+        stream = _capture_stream(torch.cuda.current_device())
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             calls[0]()  # compiles and allocates whatever a capture may not

@@ -12,7 +12,6 @@ from mxfp4_linear.kernels.cuda.plans import (
     DecodePlan,
     GemmPlan,
     resident_clusters,
-    transforms_input,
 )
 from mxfp4_linear.kernels.problem import Problem
 from mxfp4_linear.weights.layout import ceil_div
@@ -31,7 +30,7 @@ class Work(NamedTuple):
     rounds_ahead: int  # that the shorter queue covers
     shared_kilobytes: float
     input_blocks: int  # of 32 elements, that a decode block copies before it starts
-    transforms_input: bool
+    transforms: int  # of each block of x: rotating and rounding
     restarts: int  # to refill x
     splits: int
     partial_sums: int
@@ -53,6 +52,7 @@ class Costs(NamedTuple):
     shared_kilobyte: float
     input_block: float
     transformed_block: float
+    stage: float
     restart: float
     cluster: float
     remote_sum: float
@@ -76,6 +76,7 @@ DECODE = Costs(
     shared_kilobyte=3.23,
     input_block=0.313,
     transformed_block=1.35,
+    stage=100,
     restart=1.44e03,
     cluster=705,
     remote_sum=0.0694,
@@ -97,6 +98,7 @@ GEMM_16_BITS = Costs(
     shared_kilobyte=0.546,
     input_block=0.01,
     transformed_block=0.01,
+    stage=2000,
     restart=1,
     cluster=185,
     remote_sum=0.108,
@@ -118,6 +120,7 @@ GEMM_FLOAT8 = Costs(
     shared_kilobyte=4.91,
     input_block=0.01,
     transformed_block=0.01,
+    stage=1,
     restart=1,
     cluster=290,
     remote_sum=0.123,
@@ -159,7 +162,7 @@ def work_of(problem: Problem, plan: CudaPlan) -> Work:
         rounds_ahead=rounds_ahead,
         shared_kilobytes=plan.shared_bytes / 1000,
         input_blocks=input_blocks,
-        transforms_input=transforms_input(problem),
+        transforms=problem.rotate + (problem.scheme == "w4a4"),
         restarts=restarts,
         splits=plan.splits,
         partial_sums=plan.k_warps * plan.tokens * plan.rows,
@@ -176,15 +179,14 @@ def nanoseconds(work: Work, costs: Costs) -> float:
         costs.load_latency / work.rounds_ahead,
         work.round_kilobytes * costs.l2_kilobyte,
     )
-    start = work.input_blocks * (
-        costs.input_block + work.transforms_input * costs.transformed_block
-    )
+    start = work.input_blocks * (costs.input_block + work.transforms * costs.transformed_block)
     start += work.restarts * costs.restart
     finish = work.partial_sums * (costs.local_sum + (work.splits > 1) * costs.remote_sum)
     finish += (work.splits - 1) * costs.cluster
     streaming = _slowest(work.waves * work.rounds * one_round, work.megabytes * costs.megabyte)
     # A small block lets the next kernel start beside it.
     launch = costs.launch + work.shared_kilobytes * costs.shared_kilobyte
+    launch += (work.transforms > 0) * costs.stage
     return launch + streaming + work.waves * (costs.wave + start + finish)
 
 

@@ -11,6 +11,8 @@ from mxfp4_linear.weights.layout import ceil_div, round_up
 
 STEP = 128  # elements of K that a warp takes at once
 ROW_TERMS_BYTES = 16
+HALF_UNIT_BYTES = 113 * 1024  # the shared memory of each of two blocks on a Hopper multiprocessor
+_MOST_WEIGHTS_TO_SHARE = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -104,10 +106,24 @@ def resident_clusters(architecture: Architecture, blocks: int) -> int:
     """Return how many clusters run at once, with a multiprocessor for each block.
 
     A cluster cannot span two groups of multiprocessors, and those come in uneven sizes: an H100 has
-    room for 66 pairs but only 30 clusters of four.
+    room for 66 pairs, but only for 39 clusters of three or 30 of four.
     """
-    usable = architecture.compute_units if blocks <= 2 else architecture.compute_units * 10 // 11
-    return max(usable // blocks, 1)
+    on_an_h100 = {1: 132, 2: 66, 3: 39, 4: 30}[blocks]
+    return max(on_an_h100 * architecture.compute_units // 132, 1)
+
+
+def shares_a_unit(problem: Problem, plan: CudaPlan) -> bool:
+    """Whether to keep to half a multiprocessor, so that the next layer can move in beside it.
+
+    That saves about a microsecond, but spreads blocks unevenly, which costs a large layer more.
+    """
+    sums = plan.tiles * max(plan.tokens, 8) // 2
+    return (
+        isinstance(plan, DecodePlan)
+        and problem.n * problem.k <= _MOST_WEIGHTS_TO_SHARE
+        and plan.shared_bytes <= HALF_UNIT_BYTES
+        and 32 * round_up(plan.warps, 4) * (56 + sums) <= 32768
+    )
 
 
 def transforms_input(problem: Problem) -> bool:

@@ -12,12 +12,12 @@ from mxfp4_linear.kernels.cuda.plans import (
     DecodePlan,
     GemmPlan,
     multiplies_float16,
+    shares_a_unit,
     transforms_input,
 )
 from mxfp4_linear.kernels.problem import Problem
 from mxfp4_linear.kernels.runtime.compiler import Program
 from mxfp4_linear.kernels.runtime.nvidia import nvrtc
-from mxfp4_linear.weights.layout import round_up
 
 _WGMMA_HEADER = """
 __device__ inline void wgmma(float (&sums)[{count}], const u32 (&weights)[4], u64 inputs,
@@ -57,7 +57,7 @@ def programs_for(problem: Problem, plan: CudaPlan) -> list[Program]:
         "DEPTH": plan.depth,
     }
     if isinstance(plan, DecodePlan):
-        blocks = 2 if _can_share_a_unit(problem, plan) else 1
+        blocks = 2 if shares_a_unit(problem, plan) else 1
         return [_program("decode", problem, tiling | {"MIN_BLOCKS": blocks})]
     assert isinstance(plan, GemmPlan)
     staged = transforms_input(problem)
@@ -71,13 +71,6 @@ def compile_in_parallel(programs: Iterable[Program]) -> None:
     distinct = {program.identity: program for program in programs}
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda program: nvrtc().cached(program), distinct.values()))
-
-
-def _can_share_a_unit(problem: Problem, plan: DecodePlan) -> bool:
-    """Whether half the registers will do, so that the next layer can move in beside it."""
-    sums = plan.tiles * max(plan.tokens, 8) // 2
-    registers = 56 + sums + (8 if transforms_input(problem) else 0)
-    return plan.shared_bytes <= 113 * 1024 and 32 * round_up(plan.warps, 4) * registers <= 32768
 
 
 def _operand_type(problem: Problem, plan: CudaPlan) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
@@ -27,7 +27,7 @@ MOST_DECODE_TOKENS = 32
 _CAPABILITIES = (80, 86, 87, 89, 90)
 _HOPPER = 90
 _REGISTERS_PER_UNIT = 65536
-_TOKEN_TILES = (16, 24, 32, 48, 64, 96, 128, 192, 256)
+_TOKEN_TILES = (16, 24, *range(32, 257, 16))
 # (tiles for each warp, row warps, K warps)
 _GEMM_WARPS = (
     (1, 4, 1),
@@ -106,10 +106,8 @@ def _gemm_plans(problem: Problem) -> Iterator[GemmPlan]:
     if problem.architecture.capability != _HOPPER or problem.tokens < _TOKEN_TILES[0]:
         return
     float8 = problem.scheme == "w4a4" and problem.spread == ScaleSpread.FITS_FLOAT8
-    whole = next((tile for tile in _TOKEN_TILES if tile >= problem.tokens), _TOKEN_TILES[-1])
-    token_tiles = [tile for tile in _TOKEN_TILES if min(whole // 2, 64) <= tile <= whole]
     for tokens, (tiles, row_warps, k_warps), splits in itertools.product(
-        token_tiles, _GEMM_WARPS, _split_counts(problem)
+        _token_tiles(problem.tokens), _GEMM_WARPS, _split_counts(problem)
     ):
         plans = (
             GemmPlan(
@@ -127,6 +125,13 @@ def _gemm_plans(problem: Problem) -> Iterator[GemmPlan]:
             for depth, stages in _QUEUE_LENGTHS
         )
         yield from itertools.islice((plan for plan in plans if _fits(problem, plan)), 1)
+
+
+def _token_tiles(tokens: int) -> Iterable[int]:
+    """For each number of tiles that is not too many, the smallest tile that covers the tokens."""
+    smallest = min(tokens // 2, 64)
+    by_count = {ceil_div(tokens, tile): tile for tile in reversed(_TOKEN_TILES) if tile >= smallest}
+    return by_count.values()
 
 
 def _fits(problem: Problem, plan: GemmPlan) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from mxfp4_linear.kernels.runtime.compiler import Compiler, open_library
-from mxfp4_linear.kernels.runtime.driver import Driver, current_stream
+from mxfp4_linear.kernels.runtime.driver import Driver
 
 # Values and layouts from cuda.h, under its names.
 CUDA_ERROR_INVALID_CONTEXT = 201
@@ -28,6 +28,8 @@ TENSOR_MAP_BYTES = 128
 _OVERLAP_ATTRIBUTE = ctypes.create_string_buffer(
     LAUNCH_ATTRIBUTE.pack(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
 )
+_OVERLAP_ADDRESS = ctypes.addressof(_OVERLAP_ATTRIBUTE)
+_Parameters = ctypes.c_char_p * 2  # no kernel has more
 
 
 @functools.cache
@@ -82,28 +84,34 @@ class Kernel:
 
     def __init__(self, binary: bytes, name: str, device_index: int, shared_limit: int) -> None:
         self._driver, self._device_index = driver(), device_index
+        self._launch = self._driver.library.cuLaunchKernelEx
         self._driver.bind_context(device_index)
         self.function = self._driver.load_function(binary, name)
         limit = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         self._driver.call("FuncSetAttribute", self.function, limit, shared_limit)
 
     def launch(
-        self, blocks: int, threads: int, shared_bytes: int, overlap: bool, *arguments: bytes
+        self, stream: int, blocks: int, threads: int, shared: int, overlap: bool, *arguments: bytes
     ) -> None:
-        """Launch on the current stream. Each argument is the bytes of one parameter.
+        """`shared` is in bytes, and each argument is the bytes of one parameter.
 
         With `overlap` (programmatic dependent launch, from Hopper on) the kernel may start before
         the previous one ends, and must itself wait before it touches memory.
         """
-        stream = current_stream(self._device_index)
-        attributes = ctypes.addressof(_OVERLAP_ATTRIBUTE)
         config = LAUNCH_CONFIG.pack(
-            blocks, 1, 1, threads, 1, 1, shared_bytes, stream, attributes, overlap
+            blocks, 1, 1, threads, 1, 1, shared, stream, _OVERLAP_ADDRESS, overlap
         )
-        parameters = (ctypes.c_char_p * len(arguments))(*arguments)
-        self._driver.call_on(
-            self._device_index, "LaunchKernelEx", config, self.function, parameters, None
-        )
+        call = config, self.function, _Parameters(*arguments), None
+        if self._launch(*call):  # nothing ran; the slower route binds a context, or raises
+            self._driver.call_on(self._device_index, "LaunchKernelEx", *call)
+
+
+def allocate(size: int, stream: int) -> int:
+    """Take bytes from PyTorch's allocator on the current device, without the cost of a tensor.
+
+    `torch.cuda.caching_allocator_delete` gives them back.
+    """
+    return torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
 
 
 @functools.lru_cache(maxsize=1024)

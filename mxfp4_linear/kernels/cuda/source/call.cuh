@@ -14,8 +14,8 @@ enum class Type { none, bfloat16, float16, float32, float8 };
 #include "settings.h"
 
 constexpr int BLOCK = 32;  // elements that share a scale
-constexpr int STEP =
-    128;  // elements of K that a warp takes at once: a block for each lane of a quad
+// The elements of K that a warp takes at once: a block for each lane of a quad.
+constexpr int STEP = 4 * BLOCK;
 constexpr u32 ALL_LANES = 0xFFFFFFFF;
 
 // launch.py packs this.
@@ -28,7 +28,9 @@ struct Call {
   u16* y;
   u8* staged;           // x as stage.cu leaves it
   float* token_scales;  // what stage.cu divided each token by
-  int tokens, n, k;
+  int tokens;
+  int tile_tokens;  // that a tile of gemm.cu really takes: TOKENS or fewer
+  int n, k;
   Type bias_type;
   int split_steps;     // steps in each of the ranges that K is cut into
   int chunk_steps;     // steps of x that the decode kernel's shared memory holds

@@ -70,10 +70,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_SHAPE
 
     cursor.next_tile(call);
     if (cursor.is_live()) setup = RowSetup(call, cursor.first_row + warp_row);
-    const int tokens = min(TOKENS, call.tokens - first_token);
+    const int tokens = min(call.tile_tokens, call.tokens - first_token);
     bool repairing = needs_repair(call, unfit_rows, first_token, tokens);
     if constexpr (!DIVIDES_K) {
-      store_sums(call, sums, first_token, first_row, shared.terms + warp_row);
+      store_sums(call, sums, first_token, tokens, first_row, shared.terms + warp_row);
       __syncwarp();
     } else {
       repairing = __syncthreads_or(repairing);

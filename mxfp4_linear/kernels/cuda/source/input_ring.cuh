@@ -31,13 +31,15 @@ class InputRing {
   }
 
   // One warp starts the copy for use number `turn`, once the stage's previous use has ended.
-  // Tokens and elements past the end of x arrive as zeros.
-  __device__ void request(const TensorMap& map, u32 turn, int first_token, int step) const {
+  // What lies past the end of x arrives as zeros, but slowly, so the map's box is only `tokens`
+  // high. The rest of the stage keeps old bytes, whose sums are dropped.
+  __device__ void request(const TensorMap& map, u32 turn, int first_token, int tokens,
+                          int step) const {
     const u32 stage = turn % STAGES;
     await_phase(drained(stage), (turn / STAGES + 1) & 1);  // a new barrier counts as drained
     asm volatile(ONE_LANE
                  "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1; }" ::"r"(filled(stage)),
-                 "n"(STAGE_BYTES)
+                 "r"(tokens * BOXES * 128)
                  : "memory");
 #pragma unroll
     for (int box = 0; box < BOXES; ++box) {

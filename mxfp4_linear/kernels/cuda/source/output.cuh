@@ -65,7 +65,7 @@ __device__ inline float token_scale(const Call& call, int token) {
 }
 
 template <int COUNT>
-__device__ inline void store_outputs(const Call& call, int token, int row,
+__device__ inline void store_outputs(const Call& call, bool is_live, int token, int row,
                                      const float (&values)[COUNT]) {
   u16* destination = call.y + u64(token) * call.n + row;
   if (ALIGNED_N) {
@@ -76,18 +76,18 @@ __device__ inline void store_outputs(const Call& call, int token, int row,
     for (int pair = 0; pair < COUNT / 2; ++pair) {
       pairs.at[pair] = round_pair<INPUT_TYPE>(values[2 * pair], values[2 * pair + 1]);
     }
-    if (token < call.tokens && row < call.n) *reinterpret_cast<Pairs*>(destination) = pairs;
+    if (is_live && row < call.n) *reinterpret_cast<Pairs*>(destination) = pairs;
   } else {
 #pragma unroll
     for (int index = 0; index < COUNT; ++index) {
       const u16 bits = round_pair<INPUT_TYPE>(values[index], 0);
-      if (token < call.tokens && row + index < call.n) destination[index] = bits;
+      if (is_live && row + index < call.n) destination[index] = bits;
     }
   }
 }
 
 // For a warp that has summed all of K itself.
-__device__ inline void store_sums(const Call& call, const Sums& sums, int first_token,
+__device__ inline void store_sums(const Call& call, const Sums& sums, int first_token, int tokens,
                                   int first_row, const RowTerms* warp_terms) {
   RowTerms terms[QUAD_ROWS];
 #pragma unroll
@@ -110,7 +110,9 @@ __device__ inline void store_sums(const Call& call, const Sums& sums, int first_
       values[index] =
           terms[index].finish(sum_at(sums, index, column / 2, column % 2), scales[column]);
     }
-    store_outputs(call, token_at(column), first_row + quad_id() * QUAD_ROWS, values);
+    const int token = token_at(column);
+    store_outputs(call, token < first_token + tokens, token, first_row + quad_id() * QUAD_ROWS,
+                  values);
   }
 }
 
@@ -165,7 +167,7 @@ class PartialSums {
         const float values[4] = {
             terms[0].finish(sum.x, scales[pass]), terms[1].finish(sum.y, scales[pass]),
             terms[2].finish(sum.z, scales[pass]), terms[3].finish(sum.w, scales[pass])};
-        if (token < tokens) store_outputs(call, first_token + token, first_row + row, values);
+        store_outputs(call, token < tokens, first_token + token, first_row + row, values);
       }
     }
   }

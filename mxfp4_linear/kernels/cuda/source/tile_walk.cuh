@@ -41,17 +41,16 @@ struct Cursor {
   }
 
  private:
-  // Tiles are numbered in bands of tokens, so that those in progress share much of their data in
-  // L2.
+  // Tiles are numbered in bands of tokens, so that those in progress share their data in L2.
   __device__ void enter(const Call& call, u32 number) {
     constexpr u32 BAND = 1024 / TOKENS;
-    const u32 token_tiles = u32(call.tokens + TOKENS - 1) / TOKENS,
-              row_tiles = u32(call.n + ROWS - 1) / ROWS;
+    const u32 token_tiles = u32(call.tokens + TOKENS - 1) / TOKENS;
+    const u32 row_tiles = u32(call.n + ROWS - 1) / ROWS;
     tile = number < token_tiles * row_tiles ? int(number) : -1;
     step = range.first;
     const u32 band = number / (BAND * row_tiles), within = number % (BAND * row_tiles);
     const u32 width = max(min(BAND, token_tiles - band * BAND), 1u);
-    first_token = (band * BAND + within % width) * TOKENS;
+    first_token = (band * BAND + within % width) * call.tile_tokens;
     first_row = within / width * ROWS;
   }
 };
@@ -79,7 +78,7 @@ class Feeder {
 
   __device__ void feed(const InputRing& ring, u32 turn) {
     if (warp_row != 0 || !inputs.is_live()) return;
-    ring.request(map, turn, inputs.first_token, inputs.step);
+    ring.request(map, turn, inputs.first_token, call.tile_tokens, inputs.step);
     inputs.advance(call);
   }
 

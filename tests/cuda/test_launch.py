@@ -1,0 +1,61 @@
+"""What the launcher tells the kernels, recorded in place of a GPU."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from mxfp4_linear.kernels import cuda
+from mxfp4_linear.kernels.cuda import launch
+from mxfp4_linear.kernels.cuda.plans import resident_clusters
+from mxfp4_linear.kernels.problem import H100, Problem, token_bucket
+from mxfp4_linear.kernels.runtime import nvidia
+from mxfp4_linear.weights.packed import PackedWeight
+from tests import oracle
+
+N, K = 96, 1024
+
+
+@pytest.fixture
+def record(monkeypatch):
+    record = SimpleNamespace(calls=[], allocated=[], freed=[])
+
+    def load(program, problem, device_index):
+        def remember(stream, blocks, threads, shared, overlap, call, *maps):
+            if program.name != "mxfp4_stage":
+                record.calls.append(launch._CALL.unpack(call))
+
+        return SimpleNamespace(launch=remember)
+
+    monkeypatch.setattr(launch, "_load", load)
+    monkeypatch.setattr(launch, "current_stream", lambda index: 0)
+    monkeypatch.setattr(launch, "SCRATCH_BYTES", 1 << 20)
+    monkeypatch.setattr(nvidia, "tensor_map", lambda *arguments: b"")
+    monkeypatch.setattr(nvidia, "allocate", lambda size, _: record.allocated.append(size) or 4096)
+    monkeypatch.setattr(torch.cuda, "caching_allocator_delete", record.freed.append)
+    return record
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "w4a4"])
+@pytest.mark.parametrize("tokens", [3, 33, 100, 257, 700, 1025, 9001])
+def test_tiles_cover_each_token_once_within_the_scratch_limit(record, scheme, tokens):
+    problem = Problem(H100, scheme, token_bucket(tokens), N, K)
+    plan, x = cuda.plan(problem), torch.empty(tokens, K, dtype=torch.bfloat16)
+    weight = PackedWeight.from_plain(*oracle.random_weight(N, K))
+    y = cuda.prepare(problem, plan, torch.device("cuda", 0))(x, weight, None)
+
+    covered = []
+    for inputs, _, _, _, _, outputs, _, _, count, height, *_ in record.calls:
+        first = (inputs - x.data_ptr()) // (2 * K)
+        assert outputs == y.data_ptr() + 2 * N * first
+        tiles = [range(count)[at : at + height] for at in range(0, count, height)]
+        assert height <= plan.tokens
+        assert len(tiles) == -(-count // plan.tokens)  # as the kernel counts them
+        covered += [first + token for tile in tiles for token in tile]
+    assert covered == list(range(tokens))
+    assert all(size <= launch.SCRATCH_BYTES for size in record.allocated)
+    assert len(record.freed) == len(record.allocated)
+
+
+def test_forty_clusters_of_three_are_not_planned_as_one_wave():
+    assert [resident_clusters(H100, blocks) for blocks in (1, 2, 3, 4)] == [132, 66, 39, 30]
