@@ -1,5 +1,6 @@
 """What the launcher tells the kernels, recorded in place of a GPU."""
 
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -7,7 +8,6 @@ import torch
 
 from mxfp4_linear.kernels import cuda
 from mxfp4_linear.kernels.cuda import launch
-from mxfp4_linear.kernels.cuda.plans import resident_clusters
 from mxfp4_linear.kernels.problem import H100, Problem, token_bucket
 from mxfp4_linear.kernels.runtime import nvidia
 from mxfp4_linear.weights.packed import PackedWeight
@@ -21,11 +21,11 @@ def record(monkeypatch):
     record = SimpleNamespace(calls=[], allocated=[], freed=[])
 
     def load(program, problem, device_index):
-        def remember(stream, blocks, threads, shared, overlap, call, *maps):
-            if program.name != "mxfp4_stage":
-                record.calls.append(launch._CALL.unpack(call))
+        def bind(stream, blocks, threads, shared, overlap, call, *maps):
+            calls = [] if program.name == "mxfp4_stage" else record.calls
+            return lambda: calls.append(launch._CALL.unpack(call))
 
-        return SimpleNamespace(launch=remember)
+        return SimpleNamespace(bind=bind)
 
     monkeypatch.setattr(launch, "_load", load)
     monkeypatch.setattr(launch, "current_stream", lambda index: 0)
@@ -57,5 +57,13 @@ def test_tiles_cover_each_token_once_within_the_scratch_limit(record, scheme, to
     assert len(record.freed) == len(record.allocated)
 
 
-def test_forty_clusters_of_three_are_not_planned_as_one_wave():
-    assert [resident_clusters(H100, blocks) for blocks in (1, 2, 3, 4)] == [132, 66, 39, 30]
+def test_a_remembered_launch_is_not_used_for_other_tensors(record):
+    problem = Problem(H100, "w4a4", 64, N, K)
+    launcher = cuda.prepare(problem, cuda.plan(problem), torch.device("cuda", 0))
+    weights = [PackedWeight.from_plain(*oracle.random_weight(N, K)) for _ in range(2)]
+    x = torch.empty(64, K, dtype=torch.bfloat16)
+    for weight, inputs in itertools.product(weights * 2, (x, x[:60], x[4:])):
+        y = launcher(inputs, weight, None)
+        tensors = inputs, weight.codes, weight.scales, weight.row_ranges
+        assert record.calls[-1][:6] == (*(each.data_ptr() for each in tensors), 0, y.data_ptr())
+        assert record.calls[-1][8] == len(inputs)

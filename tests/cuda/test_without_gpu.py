@@ -66,6 +66,14 @@ def test_each_path_takes_only_what_it_holds_exactly(changes, backend, float8):
     assert (plan.backend, getattr(plan, "float8", False)) == (backend, float8)
 
 
+@pytest.mark.parametrize("scheme", ["w4a16", "w4a4"])
+@pytest.mark.parametrize("tokens", [4, 24, 128])
+def test_no_plan_needs_a_fortieth_cluster_of_three(scheme, tokens):
+    """5120 rows are 40 tiles of 128, and an H100 would run the last alone, doubling the time."""
+    plan = cuda.plan(Problem(H100, scheme, tokens, 5120, 13824))
+    assert plan.splits != 3 or plan.tile_count(tokens, 5120) <= 39
+
+
 def assert_compiles_cleanly(problem, plan):
     for program in programs_for(problem, plan):
         _, log = nvrtc().compile(replace(program, options=[*program.options, "-Xptxas=-v"]))

@@ -2,7 +2,7 @@
 
 import torch
 
-from mxfp4_linear.kernels.cuda.launch import make_launcher
+from mxfp4_linear.kernels.cuda.launch import CudaLauncher
 from mxfp4_linear.kernels.cuda.plans import CudaPlan
 from mxfp4_linear.kernels.cuda.rules import ranked_plans
 from mxfp4_linear.kernels.problem import Architecture, Launcher, Plan, Problem
@@ -31,4 +31,4 @@ def missing(architecture: Architecture) -> str | None:
 
 def prepare(problem: Problem, plan: Plan, device: torch.device) -> Launcher:
     assert isinstance(plan, CudaPlan)
-    return make_launcher(problem, plan, device)
+    return CudaLauncher(problem, plan, device)

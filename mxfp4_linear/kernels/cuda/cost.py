@@ -12,6 +12,7 @@ from mxfp4_linear.kernels.cuda.plans import (
     DecodePlan,
     GemmPlan,
     resident_clusters,
+    shares_a_unit,
 )
 from mxfp4_linear.kernels.problem import Problem
 from mxfp4_linear.weights.layout import ceil_div
@@ -28,8 +29,9 @@ class Work(NamedTuple):
     tokens: int  # in a tile
     round_kilobytes: float  # from L2
     rounds_ahead: int  # that the shorter queue covers
-    shared_kilobytes: float
+    has_whole_unit: bool  # so that the next layer cannot start beside it
     input_blocks: int  # of 32 elements, that a decode block copies before it starts
+    input_passes: int  # that its threads make over them, taking one each
     transforms: int  # of each block of x: rotating and rounding
     restarts: int  # to refill x
     splits: int
@@ -49,9 +51,10 @@ class Costs(NamedTuple):
     token_latency: float
     load_latency: float
     l2_kilobyte: float
-    shared_kilobyte: float
+    whole_unit: float
     input_block: float
     transformed_block: float
+    transform_pass: float
     stage: float
     restart: float
     cluster: float
@@ -61,70 +64,73 @@ class Costs(NamedTuple):
 
 # fitted: begin
 DECODE = Costs(
-    launch=1.31e03,
-    megabyte=385,
-    wave=127,
-    warp_step=68.3,
-    tile_decode=21.1,
-    tile_token_issue=6.29,
-    tile_token_product=0.993,
-    round_latency=182,
-    tile_latency=135,
-    token_latency=2.05,
-    load_latency=419,
-    l2_kilobyte=16.6,
-    shared_kilobyte=3.23,
-    input_block=0.313,
-    transformed_block=1.35,
-    stage=100,
-    restart=1.44e03,
-    cluster=705,
-    remote_sum=0.0694,
-    local_sum=0.0426,
+    launch=775,
+    megabyte=321,
+    wave=710,
+    warp_step=75.1,
+    tile_decode=62.7,
+    tile_token_issue=3.73,
+    tile_token_product=0.947,
+    round_latency=343,
+    tile_latency=3.6,
+    token_latency=0.234,
+    load_latency=218,
+    l2_kilobyte=18.2,
+    whole_unit=364,
+    input_block=0.357,
+    transformed_block=0.931,
+    transform_pass=42.8,
+    stage=25.9,
+    restart=2.27e03,
+    cluster=834,
+    remote_sum=0.0447,
+    local_sum=0.153,
 )
 GEMM_16_BITS = Costs(
-    launch=323,
-    megabyte=431,
-    wave=1.28e03,
-    warp_step=43.7,
-    tile_decode=192,
-    tile_token_issue=0.903,
-    tile_token_product=1.98,
-    round_latency=285,
-    tile_latency=219,
-    token_latency=0.603,
-    load_latency=762,
-    l2_kilobyte=4.88,
-    shared_kilobyte=0.546,
+    launch=123,
+    megabyte=460,
+    wave=1.4e03,
+    warp_step=48.4,
+    tile_decode=211,
+    tile_token_issue=0.665,
+    tile_token_product=2.1,
+    round_latency=243,
+    tile_latency=190,
+    token_latency=0.849,
+    load_latency=733,
+    l2_kilobyte=2.28,
+    whole_unit=184,
     input_block=0.01,
     transformed_block=0.01,
-    stage=2000,
+    transform_pass=50,
+    stage=1.99e03,
     restart=1,
-    cluster=185,
-    remote_sum=0.108,
-    local_sum=0.0593,
+    cluster=253,
+    remote_sum=0.106,
+    local_sum=0.0658,
 )
 GEMM_FLOAT8 = Costs(
-    launch=1.56e03,
-    megabyte=367,
-    wave=237,
-    warp_step=61.4,
-    tile_decode=94.4,
-    tile_token_issue=0.576,
-    tile_token_product=1.33,
-    round_latency=126,
-    tile_latency=188,
+    launch=1.59e03,
+    megabyte=323,
+    wave=803,
+    warp_step=30.2,
+    tile_decode=131,
+    tile_token_issue=0.571,
+    tile_token_product=1.41,
+    round_latency=67.2,
+    tile_latency=178,
     token_latency=1.31,
-    load_latency=376,
-    l2_kilobyte=2.97,
-    shared_kilobyte=4.91,
+    load_latency=300,
+    l2_kilobyte=1.91,
+    whole_unit=520,
     input_block=0.01,
     transformed_block=0.01,
-    stage=1,
+    transform_pass=50,
+    stage=0.999,
     restart=1,
-    cluster=290,
-    remote_sum=0.123,
-    local_sum=0.0886,
+    cluster=119,
+    remote_sum=0.158,
+    local_sum=0.0942,
 )
 # fitted: end
 
@@ -160,8 +166,9 @@ def work_of(problem: Problem, plan: CudaPlan) -> Work:
         tokens=max(plan.tokens, 8),
         round_kilobytes=round_bytes / 1000,
         rounds_ahead=rounds_ahead,
-        shared_kilobytes=plan.shared_bytes / 1000,
+        has_whole_unit=not shares_a_unit(problem, plan),
         input_blocks=input_blocks,
+        input_passes=ceil_div(input_blocks, 32 * plan.warps),
         transforms=problem.rotate + (problem.scheme == "w4a4"),
         restarts=restarts,
         splits=plan.splits,
@@ -180,12 +187,12 @@ def nanoseconds(work: Work, costs: Costs) -> float:
         work.round_kilobytes * costs.l2_kilobyte,
     )
     start = work.input_blocks * (costs.input_block + work.transforms * costs.transformed_block)
+    start += work.transforms * work.input_passes * costs.transform_pass
     start += work.restarts * costs.restart
     finish = work.partial_sums * (costs.local_sum + (work.splits > 1) * costs.remote_sum)
     finish += (work.splits - 1) * costs.cluster
     streaming = _slowest(work.waves * work.rounds * one_round, work.megabytes * costs.megabyte)
-    # A small block lets the next kernel start beside it.
-    launch = costs.launch + work.shared_kilobytes * costs.shared_kilobyte
+    launch = costs.launch + work.has_whole_unit * costs.whole_unit
     launch += (work.transforms > 0) * costs.stage
     return launch + streaming + work.waves * (costs.wave + start + finish)
 

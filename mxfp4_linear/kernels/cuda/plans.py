@@ -1,5 +1,6 @@
 """The two kernels' plans, and the resources that follow from them."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -16,7 +17,7 @@ _MOST_WEIGHTS_TO_SHARE = 20_000_000
 
 
 @dataclass(frozen=True)
-class CudaPlan(Plan):
+class CudaPlan(Plan, ABC):
     backend: ClassVar[str] = "cuda"
 
     tokens: int  # that one block takes
@@ -48,6 +49,10 @@ class CudaPlan(Plan):
     @property
     def partial_sum_bytes(self) -> int:
         return self.k_warps * self.tokens * (self.rows + 4) * 4
+
+    @property
+    @abstractmethod
+    def shared_bytes(self) -> int: ...
 
     def split(self, k: int) -> SplitK:
         return split_k(k, STEP, self.k_parts)

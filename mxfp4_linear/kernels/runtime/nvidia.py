@@ -4,6 +4,7 @@ import ctypes
 import functools
 import struct
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,8 +29,8 @@ TENSOR_MAP_BYTES = 128
 _OVERLAP_ATTRIBUTE = ctypes.create_string_buffer(
     LAUNCH_ATTRIBUTE.pack(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
 )
-_OVERLAP_ADDRESS = ctypes.addressof(_OVERLAP_ATTRIBUTE)
-_Parameters = ctypes.c_char_p * 2  # no kernel has more
+
+Launch = Callable[[], None]
 
 
 @functools.cache
@@ -84,26 +85,31 @@ class Kernel:
 
     def __init__(self, binary: bytes, name: str, device_index: int, shared_limit: int) -> None:
         self._driver, self._device_index = driver(), device_index
-        self._launch = self._driver.library.cuLaunchKernelEx
         self._driver.bind_context(device_index)
         self.function = self._driver.load_function(binary, name)
         limit = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         self._driver.call("FuncSetAttribute", self.function, limit, shared_limit)
 
-    def launch(
+    def bind(
         self, stream: int, blocks: int, threads: int, shared: int, overlap: bool, *arguments: bytes
-    ) -> None:
-        """`shared` is in bytes, and each argument is the bytes of one parameter.
+    ) -> Launch:
+        """Return a launch to make any number of times. Each argument is one parameter's bytes.
 
         With `overlap` (programmatic dependent launch, from Hopper on) the kernel may start before
         the previous one ends, and must itself wait before it touches memory.
         """
+        attributes = ctypes.addressof(_OVERLAP_ATTRIBUTE)
         config = LAUNCH_CONFIG.pack(
-            blocks, 1, 1, threads, 1, 1, shared, stream, _OVERLAP_ADDRESS, overlap
+            blocks, 1, 1, threads, 1, 1, shared, stream, attributes, overlap
         )
-        call = config, self.function, _Parameters(*arguments), None
-        if self._launch(*call):  # nothing ran; the slower route binds a context, or raises
-            self._driver.call_on(self._device_index, "LaunchKernelEx", *call)
+        call = config, self.function, (ctypes.c_char_p * len(arguments))(*arguments), None
+        launch_kernel = self._driver.library.cuLaunchKernelEx
+
+        def launch() -> None:
+            if launch_kernel(*call):  # nothing ran; the slower route binds a context, or raises
+                self._driver.call_on(self._device_index, "LaunchKernelEx", *call)
+
+        return launch
 
 
 def allocate(size: int, stream: int) -> int:

@@ -47,10 +47,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_SHAPE
   if (STAGED) await_previous_kernel();
   let_next_kernel_start();
 #pragma unroll 1
-  for (int turn = 0; turn < STAGES - 1; ++turn) feeder.feed(input_ring, turn);
+  for (int round = 0; round < STAGES - 1; ++round) feeder.feed(input_ring, round);
   if (!STAGED) fill_weight_ring();
 
-  for (u32 turn = 0; cursor.is_live();) {
+  const Turns turns(warp);
+  for (u32 round = 0; cursor.is_live();) {
     const int first_token = cursor.first_token, first_row = cursor.first_row + warp_row;
     int offsets[QUAD_ROWS];
     setup.level_offsets(offsets);
@@ -61,11 +62,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_SHAPE
     int index = cursor.range.first;
 #pragma unroll 1
     do {
-      Step step = {weight_ring, input_ring, feeder, turn};
+      Step step = {weight_ring, input_ring, feeder, turns, round};
       weight_ring.await_slot();
       weight_ring.levels(first_row, index, offsets, step.levels);
       multiply(sums, step, shared.magnitude_table);
-      input_ring.release(turn++);
+      ++round;
     } while (++index < cursor.range.end);
 
     cursor.next_tile(call);

@@ -16,10 +16,12 @@ __device__ inline void await_wgmmas() {
 }
 
 // These stop the compiler from moving the use of a register across the fences and waits above.
+__device__ inline void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+
 template <int COUNT>
 __device__ inline void pin(float (&sums)[COUNT]) {
 #pragma unroll
-  for (int index = 0; index < COUNT; ++index) asm volatile("" : "+f"(sums[index])::"memory");
+  for (int index = 0; index < COUNT; ++index) pin(sums[index]);
 }
 
 __device__ inline void pin(u32 (&weights)[4]) {
@@ -27,15 +29,36 @@ __device__ inline void pin(u32 (&weights)[4]) {
   for (int index = 0; index < 4; ++index) asm volatile("" : "+r"(weights[index])::"memory");
 }
 
+// Left alone, two warpgroups fall into step: both multiply, and then both add while the tensor
+// cores idle. So on the largest float8 tiles they take turns, through a named barrier each.
+class Turns {
+ public:
+  __device__ explicit Turns(int warp) : own(1 + warp / 4), other(2 - warp / 4) {
+    if (own == 2) pass();
+  }
+  __device__ void take() const {
+    if (IN_USE) asm volatile("bar.sync %0, 256;" ::"r"(own) : "memory");
+  }
+  __device__ void pass() const {
+    if (IN_USE) asm volatile("bar.arrive %0, 256;" ::"r"(other) : "memory");
+  }
+
+ private:
+  static constexpr bool IN_USE = IS_FLOAT8 && WARPS == 8 && K_WARPS == 1 && TILES * TOKENS > 128;
+  const u32 own, other;
+};
+
 struct Step {
   WeightRing& weights;
   const InputRing& inputs;
   Feeder& feeder;
-  u32 turn;  // counts the team's steps, across tiles
+  const Turns& turns;
+  u32 round;  // counts the team's steps, across tiles
   u32 levels[QUAD_ROWS];
 
   // The stage refilled here was drained a step ago, so the wait for it is short.
-  __device__ void feed_inputs() const { feeder.feed(inputs, turn + STAGES - 1); }
+  __device__ void feed_inputs() const { feeder.feed(inputs, round + STAGES - 1); }
+  __device__ void release_inputs() const { inputs.release(round); }
   __device__ void feed_weights() const { feeder.feed(weights); }
 };
 
@@ -43,7 +66,7 @@ struct Step {
 // instructions run while the next is decoded.
 template <int COUNT>
 __device__ inline void multiply_16_bits(float (&sums)[TILES][COUNT], const Step& step) {
-  const u32 stage = step.inputs.await(step.turn);
+  const u32 stage = step.inputs.await(step.round);
   uint4 codes[2][QUAD_ROWS];
   u32 multipliers[2][QUAD_ROWS];
   const auto load_block = [&](int block) {
@@ -85,6 +108,7 @@ __device__ inline void multiply_16_bits(float (&sums)[TILES][COUNT], const Step&
   await_wgmmas<0>();
 #pragma unroll
   for (int tile = 0; tile < TILES; ++tile) pin(sums[tile]);
+  step.release_inputs();
 }
 
 // These instructions keep only about 14 bits of their sum, so each step starts from zero and is
@@ -113,27 +137,31 @@ __device__ inline void multiply_float8(float (&sums)[TILES][COUNT], const Step& 
       pin(fragments[tile][word]);
     }
   };
-  const u32 stage = step.inputs.await(step.turn);
+  const u32 stage = step.inputs.await(step.round);
   decode_tile(0);
   constexpr int SPANS = TOKENS / SPAN;
 #pragma unroll
   for (int unit = 0; unit < TILES * SPANS; ++unit) {
     const int tile = unit / SPANS, span = unit % SPANS;
     float step_sums[SPAN / 2];
+    step.turns.take();
     begin_wgmmas();
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
       wgmma(step_sums, fragments[tile][word], InputRing::slice(stage, word, span * SPAN), word > 0);
+      if (word == 1) step.turns.pass();  // early, to cover the barrier's latency
     }
     commit_wgmmas();
     if (tile + 1 < TILES && span == 0) decode_tile(tile + 1);
     if (unit == 0) step.feed_weights();
     if (unit == TILES * SPANS - 1) step.feed_inputs();
     await_wgmmas<0>();
+    if (unit == TILES * SPANS - 1) step.release_inputs();
     pin(step_sums);
 #pragma unroll
-    for (int index = 0; index < SPAN / 2; ++index)
-      sums[tile][span * SPAN / 2 + index] += step_sums[index];
+    for (int index = 0; index < SPAN / 2; ++index) {
+      pin(sums[tile][span * SPAN / 2 + index] += step_sums[index]);
+    }
   }
 }
 

@@ -30,13 +30,13 @@ class InputRing {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
 
-  // One warp starts the copy for use number `turn`, once the stage's previous use has ended.
+  // One warp starts the copy for use number `round`, once the stage's previous use has ended.
   // What lies past the end of x arrives as zeros, but slowly, so the map's box is only `tokens`
   // high. The rest of the stage keeps old bytes, whose sums are dropped.
-  __device__ void request(const TensorMap& map, u32 turn, int first_token, int tokens,
+  __device__ void request(const TensorMap& map, u32 round, int first_token, int tokens,
                           int step) const {
-    const u32 stage = turn % STAGES;
-    await_phase(drained(stage), (turn / STAGES + 1) & 1);  // a new barrier counts as drained
+    const u32 stage = round % STAGES;
+    await_phase(drained(stage), (round / STAGES + 1) & 1);  // a new barrier counts as drained
     asm volatile(ONE_LANE
                  "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1; }" ::"r"(filled(stage)),
                  "r"(tokens * BOXES * 128)
@@ -53,9 +53,9 @@ class InputRing {
   }
 
   // Returns the stage's address, in the 16-byte units of a matrix descriptor, once it is full.
-  __device__ u32 await(u32 turn) const {
-    const u32 stage = turn % STAGES;
-    await_phase(filled(stage), turn / STAGES & 1);
+  __device__ u32 await(u32 round) const {
+    const u32 stage = round % STAGES;
+    await_phase(filled(stage), round / STAGES & 1);
     return ((stages + stage * STAGE_BYTES) & 0x3FFFF) / 16;
   }
 
@@ -67,8 +67,8 @@ class InputRing {
   }
 
   // Every warp calls this when its instructions have finished reading the stage.
-  __device__ void release(u32 turn) const {
-    asm volatile(ONE_LANE "mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(drained(turn % STAGES))
+  __device__ void release(u32 round) const {
+    asm volatile(ONE_LANE "mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(drained(round % STAGES))
                  : "memory");
   }
 

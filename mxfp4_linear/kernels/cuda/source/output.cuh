@@ -60,14 +60,15 @@ class RowSetup {
   float bias;
 };
 
-__device__ inline float token_scale(const Call& call, int token) {
-  return IS_FLOAT8 ? call.token_scales[token] : 1.0f;
+// A whole tile may be read, since launch.py leaves room past the last token.
+__device__ inline float token_scale(const Call& call, int token, int offset = 0) {
+  return IS_FLOAT8 ? (call.token_scales + token)[offset] : 1.0f;
 }
 
+// Stores one token's outputs from `row` on, at `destination`.
 template <int COUNT>
-__device__ inline void store_outputs(const Call& call, bool is_live, int token, int row,
+__device__ inline void store_outputs(const Call& call, bool is_live, int row, u16* destination,
                                      const float (&values)[COUNT]) {
-  u16* destination = call.y + u64(token) * call.n + row;
   if (ALIGNED_N) {
     struct alignas(2 * COUNT) Pairs {
       u32 at[COUNT / 2];
@@ -86,22 +87,24 @@ __device__ inline void store_outputs(const Call& call, bool is_live, int token, 
   }
 }
 
-// For a warp that has summed all of K itself.
+// For a warp that has summed all of K itself. Each column is a constant offset from the lane's
+// first, so that its addresses cost next to nothing.
 __device__ inline void store_sums(const Call& call, const Sums& sums, int first_token, int tokens,
                                   int first_row, const RowTerms* warp_terms) {
   RowTerms terms[QUAD_ROWS];
 #pragma unroll
   for (int index = 0; index < QUAD_ROWS; ++index)
     terms[index] = warp_terms[quad_id() * QUAD_ROWS + index];
-  const auto token_at = [&](int column) {
-    return first_token + column / 2 * 8 + lane_in_quad() * 2 + column % 2;
-  };
+  const int token = first_token + lane_in_quad() * 2, row = first_row + quad_id() * QUAD_ROWS;
+  const int live_offsets = tokens - lane_in_quad() * 2;
+  const auto offset_of = [](int column) { return column / 2 * 8 + column % 2; };
   // All loads go first: the compiler would not move one past a store to y.
   float scales[2 * OCTETS];
 #pragma unroll
   for (int column = 0; column < 2 * OCTETS; ++column) {
-    scales[column] = token_scale(call, min(token_at(column), call.tokens - 1));
+    scales[column] = token_scale(call, token, offset_of(column));
   }
+  u16* const corner = call.y + u64(token) * call.n + row;
 #pragma unroll
   for (int column = 0; column < 2 * OCTETS; ++column) {
     float values[QUAD_ROWS];
@@ -110,9 +113,8 @@ __device__ inline void store_sums(const Call& call, const Sums& sums, int first_
       values[index] =
           terms[index].finish(sum_at(sums, index, column / 2, column % 2), scales[column]);
     }
-    const int token = token_at(column);
-    store_outputs(call, token < first_token + tokens, token, first_row + quad_id() * QUAD_ROWS,
-                  values);
+    const int offset = offset_of(column);
+    store_outputs(call, offset < live_offsets, row, corner + u64(offset) * call.n, values);
   }
 }
 
@@ -167,7 +169,8 @@ class PartialSums {
         const float values[4] = {
             terms[0].finish(sum.x, scales[pass]), terms[1].finish(sum.y, scales[pass]),
             terms[2].finish(sum.z, scales[pass]), terms[3].finish(sum.w, scales[pass])};
-        store_outputs(call, token < tokens, first_token + token, first_row + row, values);
+        u16* const destination = call.y + u64(first_token + token) * call.n + first_row + row;
+        store_outputs(call, token < tokens, first_row + row, destination, values);
       }
     }
   }

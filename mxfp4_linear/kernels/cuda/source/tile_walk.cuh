@@ -14,16 +14,17 @@ struct StepRange {
         end(min(first + call.split_steps, call.steps())) {}
 };
 
-// A team's walk through its block's tiles, and through their steps.
+// A team's walk through its block's tiles, and through their steps. Tiles are numbered in bands of
+// tokens, so that those in progress share their data in L2.
 struct Cursor {
   const StepRange range;
-  int tile, step, first_token, first_row;
+  int step, first_token, first_row;
 
   __device__ Cursor(const Call& call, StepRange range) : range(range) {
-    enter(call, blockIdx.x / SPLITS);
+    skip(call, blockIdx.x / SPLITS);
   }
 
-  __device__ bool is_live() const { return tile >= 0; }
+  __device__ bool is_live() const { return band_start >= 0; }
 
   // Returns whether that was the last step of a tile.
   __device__ bool advance(const Call& call) {
@@ -34,25 +35,30 @@ struct Cursor {
 
   __device__ void next_tile(const Call& call) {
     if (DIVIDES_K) {
-      tile = -1;
+      band_start = -1;
     } else if (is_live()) {
-      enter(call, tile + gridDim.x);
+      skip(call, gridDim.x);
     }
   }
 
  private:
-  // Tiles are numbered in bands of tokens, so that those in progress share their data in L2.
-  __device__ void enter(const Call& call, u32 number) {
-    constexpr u32 BAND = 1024 / TOKENS;
-    const u32 token_tiles = u32(call.tokens + TOKENS - 1) / TOKENS;
-    const u32 row_tiles = u32(call.n + ROWS - 1) / ROWS;
-    tile = number < token_tiles * row_tiles ? int(number) : -1;
+  // The tensor cores wait for this, so it avoids dividing by a variable where it can.
+  __device__ void skip(const Call& call, u32 tiles) {
+    constexpr int BAND = 1024 / TOKENS;
+    const int token_tiles = u32(call.tokens + TOKENS - 1) / TOKENS;
+    const int row_tiles = u32(call.n + ROWS - 1) / ROWS;
+#pragma unroll 1
+    for (place += tiles; place >= BAND * row_tiles; place -= BAND * row_tiles) band_start += BAND;
+    const int width = min(BAND, token_tiles - band_start);
+    const u32 row_tile = width == BAND ? place / BAND : place / max(width, 1);
     step = range.first;
-    const u32 band = number / (BAND * row_tiles), within = number % (BAND * row_tiles);
-    const u32 width = max(min(BAND, token_tiles - band * BAND), 1u);
-    first_token = (band * BAND + within % width) * call.tile_tokens;
-    first_row = within / width * ROWS;
+    first_token = (band_start + place - row_tile * width) * call.tile_tokens;
+    first_row = row_tile * ROWS;
+    if (int(place) >= width * row_tiles) band_start = -1;
   }
+
+  int band_start = 0;  // the band's first tile of tokens
+  u32 place = 0;       // the tile's number within the band
 };
 
 // Keeps the warp's ring of weights and the team's ring of x full.
@@ -76,9 +82,9 @@ class Feeder {
       source = WeightSource(call, weights.first_row + warp_row);
   }
 
-  __device__ void feed(const InputRing& ring, u32 turn) {
+  __device__ void feed(const InputRing& ring, u32 round) {
     if (warp_row != 0 || !inputs.is_live()) return;
-    ring.request(map, turn, inputs.first_token, call.tile_tokens, inputs.step);
+    ring.request(map, round, inputs.first_token, call.tile_tokens, inputs.step);
     inputs.advance(call);
   }
 
