@@ -62,7 +62,6 @@ class Costs(NamedTuple):
     local_sum: float
 
 
-# fitted: begin
 DECODE = Costs(
     launch=775,
     megabyte=321,
@@ -132,7 +131,6 @@ GEMM_FLOAT8 = Costs(
     remote_sum=0.158,
     local_sum=0.0942,
 )
-# fitted: end
 
 
 def microseconds(problem: Problem, plan: CudaPlan) -> float:
