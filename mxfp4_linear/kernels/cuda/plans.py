@@ -123,11 +123,12 @@ def shares_a_unit(problem: Problem, plan: CudaPlan) -> bool:
     That saves about a microsecond, but spreads blocks unevenly, which costs a large layer more.
     """
     sums = plan.tiles * max(plan.tokens, 8) // 2
+    registers = 56 + sums + (12 if problem.scheme == "w4a4" else 0)  # with fewer it spills
     return (
         isinstance(plan, DecodePlan)
         and problem.n * problem.k <= _MOST_WEIGHTS_TO_SHARE
         and plan.shared_bytes <= HALF_UNIT_BYTES
-        and 32 * round_up(plan.warps, 4) * (56 + sums) <= 32768
+        and 32 * round_up(plan.warps, 4) * registers <= 32768
     )
 
 
