@@ -18,6 +18,7 @@ from mxfp4_linear.weights.names import EXPERT_NAME, child_name, group_by_value, 
 from mxfp4_linear.weights.selection import (
     IGNORED,
     READ_DIRECTLY,
+    WEIGHT_IS_READ,
     ignored_layers,
     skip_whole_groups,
     width_skip_reason,
@@ -173,7 +174,7 @@ def _obstacle(
 ) -> str | None:
     if isinstance(module, MXFP4Linear):
         return _ALREADY_QUANTIZED
-    if isinstance(parent, nn.MultiheadAttention) or name.endswith(".dt_proj"):
+    if isinstance(parent, nn.MultiheadAttention) or WEIGHT_IS_READ.search(name):
         return READ_DIRECTLY
     if len(owners) > 1:
         return "its weight is tied to another layer's"

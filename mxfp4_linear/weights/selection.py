@@ -14,7 +14,7 @@ READ_DIRECTLY = "the model reads its weight directly"
 
 _TOWER_PART = (
     r"\w*(?:vision|visual|audio|image|speech|projector|resampler)\w*"
-    r"|vit|vpm|apm|mlp1|connector|qformer|vqmodel"
+    r"|vit|vpm|apm|mlp1|connector|qformer|vqmodel|sam_model"
 )
 # The first expression to match a whole dotted part of the name gives the reason.
 _REASON_OF_PART = {
@@ -27,9 +27,15 @@ _REASON_OF_PART = {
         r"mtp|eh_proj": "draft head for speculative decoding",
         r"[qk]_(?:layer)?norm|norm\d*": "normalization",
         r"shared_transf\w*": "tied between blocks",
-        r"dt_proj|altup|wo_a": READ_DIRECTLY,
+        r"altup|wo_a": READ_DIRECTLY,
     }.items()
 }
+# Certainly lookup tables. Other layers that are named like embeddings may be linear ones.
+_LOOKUP_TABLES = ("embed_tokens", "embed_in", "word_embeddings", "wte", "wpe")
+# Mamba's time step, LongCat's router, and the two layers that RWKV rescales in place.
+WEIGHT_IS_READ = re.compile(
+    r"(^|\.)(dt_proj|router\.classifier|blocks\.\d+\.(attention\.output|feed_forward\.value))$"
+)
 
 
 def default_skip_reason(name: str, k: int) -> str | None:
@@ -38,6 +44,8 @@ def default_skip_reason(name: str, k: int) -> str | None:
     for expression, reason in _REASON_OF_PART.items():
         if any(map(expression.fullmatch, parts)):
             return reason
+    if WEIGHT_IS_READ.search(name):
+        return READ_DIRECTLY
     if not any(part.isdecimal() for part in parts):
         return "outside the repeated blocks"
     return width_skip_reason(k)
@@ -92,7 +100,7 @@ def fused_groups(names: Iterable[str]) -> dict[str, list[str]]:
 
 def exclusion_patterns(skipped: Mapping[str, str]) -> list[str]:
     """Spell skipped layers for a config. Engines read names and `re:`, but no globs."""
-    names = [name for name, reason in skipped.items() if reason != EMBEDDING]
+    names = [name for name in skipped if name.rpartition(".")[2] not in _LOOKUP_TABLES]
     # Loaders move towers under prefixes of their own, where the literal names would miss.
     towers = {
         next(part for part in name.split(".") if re.fullmatch(_TOWER_PART, part))

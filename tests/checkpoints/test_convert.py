@@ -180,6 +180,9 @@ def test_converting_imports_no_model_code(tmp_path):
         ("vision_tower.encoder.layers.0.mlp.fc1", "tower"),
         ("visual.blocks.0.attn.qkv", "tower"),
         ("model.mm_projector.0", "tower"),
+        ("model.sam_model.blocks.0.attn.qkv", "tower"),
+        ("rwkv.blocks.0.attention.output", "directly"),
+        ("encoder.layer.0.attention.output.dense", None),
         ("score", "outside"),
     ],
 )
