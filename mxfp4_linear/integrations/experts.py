@@ -8,7 +8,7 @@ from torch import nn
 # Checkpoints that follow Mixtral's number the projections.
 NUMBERED_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
-_STACKS = ("gate_up_proj", "up_proj", "down_proj")
+STACKS = ("gate_up_proj", "up_proj", "down_proj")
 _LLAMA4_EXPERTS = "Llama4TextExperts"
 
 
@@ -72,7 +72,7 @@ def is_stacked(module: nn.Module) -> bool:
 
 def can_unstack(module: nn.Module) -> bool:
     """Whether `Experts` computes what this module does. Transformers' own flags say so."""
-    only_weights = all(name in _STACKS for name in module.state_dict())
+    only_weights = all(name in STACKS for name in module.state_dict())
     is_plain = getattr(module, "is_concatenated", type(module).__name__ == _LLAMA4_EXPERTS)
     has_norm = getattr(module, "has_post_expert_norm", False)
     return is_stacked(module) and only_weights and is_plain and not has_norm

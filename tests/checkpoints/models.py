@@ -67,6 +67,15 @@ MODELS = {
         TEXT | {"num_local_experts": 2, "intermediate_size_mlp": 96},
         26,
     ),
+    # Its checkpoints merge four layers of unequal heights.
+    "lara_mini": (
+        "LaraMiniForCausalLM",
+        TEXT
+        | MOE
+        | {"shared_expert_intermediate_size": 32, "linear_key_head_dim": 32}
+        | {"linear_value_head_dim": 32, "linear_num_key_heads": 1, "linear_num_value_heads": 2},
+        39,
+    ),
     "gpt_oss": ("GptOssForCausalLM", TEXT | {"num_local_experts": 4}, 8),
     "gemma3": (
         "Gemma3ForConditionalGeneration",
@@ -90,7 +99,10 @@ MODELS = {
 
 
 def tiny_model(kind):
-    class_name, settings, _ = MODELS[kind]
+    return build_model(*MODELS[kind][:2])
+
+
+def build_model(class_name, settings):
     model_class = getattr(transformers, class_name)
     torch.manual_seed(0)
     model = model_class(model_class.config_class(**copy.deepcopy(settings))).eval()
@@ -105,7 +117,7 @@ def round_in_place(model, layers, scheme="w4a16"):
     experts = {name.rsplit(".", 2)[0] for name in layers if ".experts." in name}
     for name, module in model.named_modules():
         if name in layers or name in experts:
-            is_transposed = type(module).__name__ in ("Conv1D", "Llama4TextExperts")
+            is_transposed = type(module).__name__ in ("Conv1D", "Llama4TextExperts", "AriaExperts")
             for weight in module.parameters(recurse=False):
                 if weight.ndim > 1:
                     rows = weight.data.mT if is_transposed else weight.data

@@ -16,7 +16,7 @@ from mxfp4_linear.weights.checkpoint import Checkpoint
 from mxfp4_linear.weights.convert import convert
 from mxfp4_linear.weights.text import Chat, read_documents
 from tests.checkpoints.helpers import SOURCE, logits, mxfp4_layers, read_config, read_tensors
-from tests.checkpoints.models import MODELS, tiny_model
+from tests.checkpoints.models import MODELS, NO_HEAD_DIM, build_model, tiny_model
 
 
 def prose(characters, seed=0):
@@ -89,9 +89,10 @@ def test_calibration_keeps_the_models_function(kind, ids_file, tmp_path, monkeyp
 
     monkeypatch.setattr(gptq, "fit", keep)
     report = convert(tmp_path / "in", tmp_path / "out", calibrator=Calibration(ids_file))
-    assert len(report.calibrated) == MODELS[kind][2]
+    assert sorted(report.calibrated) == sorted(report.errors)
 
     model = load_model(tmp_path / "out")
+    assert len(mxfp4_layers(model)) == MODELS[kind][2]
     rows = {}
     for weight in unrounded.values():
         rows |= dict(zip(map(tuple, dequantize(*quantize(weight)).tolist()), weight, strict=True))
@@ -117,6 +118,14 @@ def test_only_one_block_is_in_memory_at_a_time(ids_file, tmp_path, monkeypatch):
     monkeypatch.setattr(calibration._LazyWeights, "fill_block", watch)
     convert(SOURCE, tmp_path / "out", calibrator=Calibration(ids_file))
     assert in_memory == [{"0"}, {"1"}]
+
+
+def test_a_model_that_cannot_run_the_text_gets_a_message(ids_file, tmp_path):
+    # RoBERTa counts positions from past its padding id, so it takes fewer tokens than it says.
+    build_model("RobertaForCausalLM", NO_HEAD_DIM).save_pretrained(tmp_path / "in")
+    with pytest.raises(MXFP4Error, match=r"cannot run on 128 tokens .*without --calibration"):
+        convert(tmp_path / "in", tmp_path / "out", calibrator=Calibration(ids_file))
+    assert not (tmp_path / "out").exists()
 
 
 class Gated(torch.nn.Module):

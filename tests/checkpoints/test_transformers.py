@@ -23,7 +23,16 @@ from tests.checkpoints.helpers import (
     read_tensors,
     weight_of,
 )
-from tests.checkpoints.models import MODELS, round_in_place, tiny_model
+from tests.checkpoints.models import (
+    MODELS,
+    MOE,
+    MROPE,
+    NO_HEAD_DIM,
+    TEXT,
+    build_model,
+    round_in_place,
+    tiny_model,
+)
 
 
 def assert_same_logits(model, expected):
@@ -157,6 +166,36 @@ def test_quantizing_while_loading_from_a_state_dict():
         state_dict=original.state_dict(),
         quantization_config=MXFP4Config("w4a16"),
     )
+    assert len(mxfp4_layers(model)) == 32
+    assert_same_logits(model, round_in_place(original, mxfp4_layers(model)))
+
+
+def test_a_linear_layer_named_like_an_embedding_is_excluded_and_not_rotated(tmp_path):
+    sizes = {"input_embedding_size": 32, "output_embedding_size": 32}
+    original = build_model("RemBertForMaskedLM", NO_HEAD_DIM | sizes)
+    original.save_pretrained(tmp_path / "in")
+    convert(tmp_path / "in", tmp_path / "out", rotate=True)
+    name = "rembert.encoder.embedding_hidden_mapping_in"
+    assert name in read_config(tmp_path / "out")["quantization_config"]["ignore"]
+    loaded = load_model(tmp_path / "out").get_submodule(name)
+    assert torch.equal(loaded.weight, original.get_submodule(name).weight)
+
+
+def test_experts_whose_parent_initializes_them(tmp_path):
+    audio = {
+        "d_model": 32,
+        "encoder_layers": 1,
+        "encoder_attention_heads": 1,
+        "encoder_ffn_dim": 32,
+    }
+    settings = MODELS["qwen3_vl_moe"][1] | {
+        "text_config": TEXT | MOE | MROPE,
+        "audio_config": audio | {"output_dim": 64, "downsample_hidden_size": 8},
+    }
+    original = build_model("Qwen3OmniMoeThinkerForConditionalGeneration", settings)
+    original.save_pretrained(tmp_path / "in")
+    convert(tmp_path / "in", tmp_path / "out", scheme="w4a16")
+    model = load_model(tmp_path / "out")
     assert len(mxfp4_layers(model)) == 32
     assert_same_logits(model, round_in_place(original, mxfp4_layers(model)))
 

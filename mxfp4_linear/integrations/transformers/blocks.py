@@ -2,8 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,7 +27,8 @@ class Call:
             return tensor.to(device, torch.float32 if tensor.is_floating_point() else None)
 
         args, kwargs = _map_tensors(move, self.args), _map_tensors(move, self.kwargs.values())
-        return block(move(hidden), *args, **dict(zip(self.kwargs, kwargs, strict=True)))
+        with _explaining("a block cannot run apart from the others"):
+            return block(move(hidden), *args, **dict(zip(self.kwargs, kwargs, strict=True)))
 
 
 def hidden_states(output: Any) -> torch.Tensor:
@@ -50,11 +53,22 @@ def record_calls(
         block.forward = recorder.stand_in(index)
     try:
         for ids in sequences:
-            recorder.record(lambda ids=ids: model(input_ids=ids, use_cache=False))  # type: ignore[misc]
+            with _explaining(f"the model cannot run on {ids.numel()} tokens"):
+                recorder.record(partial(model, input_ids=ids, use_cache=False))
     finally:
         for block in blocks:
             del block.forward
     return recorder.inputs, recorder.calls
+
+
+@contextmanager
+def _explaining(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except (MXFP4Error, MemoryError, torch.OutOfMemoryError, Warning):
+        raise
+    except Exception as error:  # model code fails with whatever error comes
+        raise MXFP4Error(f"{failure} ({error!r}); convert it without --calibration") from error
 
 
 class _LastBlockReachedError(Exception):

@@ -20,7 +20,8 @@ from mxfp4_linear.integrations.transformers.blocks import (
     record_calls,
 )
 from mxfp4_linear.integrations.transformers.loading import build_model, check_causal
-from mxfp4_linear.integrations.transformers.skeleton import RearrangedError, Skeleton
+from mxfp4_linear.integrations.transformers.rearranging import Placed, RearrangedError, scatter
+from mxfp4_linear.integrations.transformers.skeleton import Skeleton
 from mxfp4_linear.integrations.transformers.tokens import token_sequences
 from mxfp4_linear.weights import gptq
 from mxfp4_linear.weights.convert import CalibratedLayer, ChangedTensor, Plan
@@ -88,21 +89,20 @@ class _LazyWeights:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.layers: dict[str, FloatLayer] = {}
+        self.layers: dict[str, Placed[FloatLayer]] = {}
         self.vectors: dict[str, str] = {}  # the checkpoint's name of each norm weight and bias
 
     def vacate(self, skeleton: Skeleton) -> "_LazyWeights":
         self.skeleton = skeleton
-        for layer in (*self.plan.quantized.values(), *self.plan.decoded):
+        self.layers = skeleton.place((*self.plan.quantized.values(), *self.plan.decoded))
+        for path, layer in self.layers.items():
             with naming(layer.name):
-                if path := skeleton.path_of(layer.name):
-                    skeleton.vacate(layer.name, path, layer.shape, nbytes=0)
-                    self.layers[path] = layer
+                skeleton.vacate(path, layer, nbytes=0)
         for name, tensor in self.plan.copied.items():
             owner, _, member = name.rpartition(".")
             with suppress(RearrangedError):
-                if len(tensor.shape) == 1 and (path := skeleton.path_of(owner)):
-                    self.vectors[f"{path}.{member}"] = name
+                if len(tensor.shape) == 1 and (owner_path := skeleton.path_of(owner)):
+                    self.vectors[f"{owner_path}.{member}"] = name
         return self
 
     def fill(self) -> None:
@@ -113,7 +113,7 @@ class _LazyWeights:
             if not path.startswith(f"{stack}."):
                 self.skeleton.fill_float(path, layer.read())
 
-    def fill_block(self, prefix: str, device: torch.device) -> dict[str, FloatLayer]:
+    def fill_block(self, prefix: str, device: torch.device) -> dict[str, Placed[FloatLayer]]:
         """Returns the block's layers that are to be quantized, by their paths within it."""
         self.skeleton.model.get_submodule(prefix).to(device, torch.float32)
         layers = {path: v for path, v in self.layers.items() if path.startswith(f"{prefix}.")}
@@ -185,16 +185,17 @@ class _Block:
 
     def _fit(self, group: list[str], hessian: torch.Tensor) -> Iterator[CalibratedLayer]:
         """Layers that read the same input are fitted as one."""
-        names = [self.layers[path].name for path in group]
-        weight, rotate = self._weights(group), self.plan.output.rotates(names[0])
-        with naming(fused_name(names[0])):
-            packed, scales = gptq.fit(weight, hessian, rotate)
-        heights = [self.layers[path].shape[0] for path in group]
-        parts = zip(names, *(t.split(heights) for t in (weight, packed, scales)), strict=True)
-        for name, exact, own_packed, own_scales in parts:
-            rounded = dequantize(own_packed, own_scales)
+        layers = [self.layers[path] for path in group]
+        weight, rotate = self._weights(group), self.plan.output.rotates(layers[0].name)
+        rows = [layer.rows for layer in layers]
+        heights = {part.name: part.shape[0] for layer in layers for part in layer.parts}
+        with naming(fused_name(layers[0].name)):
+            fitted = gptq.fit(weight, hessian, rotate)
+            weights, packed, scales = (scatter(rows, heights, t) for t in (weight, *fitted))
+        for name, exact in weights.items():
+            rounded = dequantize(packed[name], scales[name])
             error = gptq.output_error(exact, rotate_blocks(rounded) if rotate else rounded, hessian)
-            yield CalibratedLayer(name, own_packed, own_scales, error)
+            yield CalibratedLayer(name, packed[name], scales[name], error)
 
     def _weights(self, paths: list[str]) -> torch.Tensor:
         return torch.cat([linear_weight(self.module.get_submodule(path)) for path in paths])

@@ -18,7 +18,8 @@ from mxfp4_linear.integrations.pytorch import (
     survey,
     swap_layers,
 )
-from mxfp4_linear.integrations.transformers.skeleton import RearrangedError, Skeleton
+from mxfp4_linear.integrations.transformers.rearranging import Placed, RearrangedError, Rows
+from mxfp4_linear.integrations.transformers.skeleton import Skeleton
 from mxfp4_linear.weights.checkpoint import Checkpoint
 from mxfp4_linear.weights.dialects import OutputFormat
 from mxfp4_linear.weights.names import EXPERT_NAME, fused_name
@@ -34,10 +35,11 @@ class FromQuantized:
     ) -> None:
         """`scheme`, if given, takes the place of the checkpoint's."""
         self.skeleton, self.stored, self.scheme = skeleton, stored, scheme
-        self.layers: dict[str, StoredLayer | FloatLayer] = {}
-        self.unplaced: list[str] = []
-        for name in self.stored.names:
-            self._vacate(self.stored.layer(name))
+        self.layers: dict[str, Placed[StoredLayer | FloatLayer]] = {}
+        for path, layer in skeleton.place(map(stored.layer, stored.names)).items():
+            self._vacate(path, layer)
+        placed = {part.name for layer in self.layers.values() for part in layer.parts}
+        self.unplaced = [name for name in stored.names if name not in placed]
         self._vacate_float_layers()
         if self.stored.quantization and (rotation := self.stored.quantization.rotation):
             skeleton.ignore_keys(rf"\.{re.escape(rotation.matrix_name)}$")
@@ -45,29 +47,40 @@ class FromQuantized:
     def fill(self) -> None:
         for path, layer in self.layers.items():
             device, module = self.skeleton.release(path), self.skeleton.vacated[path]
-            if isinstance(layer, StoredLayer) and is_plain_linear(module):
-                packed, scales, _, scheme, rotate = layer.read(device)
-                scheme = self.scheme or scheme or "w4a4"
-                filled = layer_in_place_of(module, path, packed, scales, scheme, rotate)
+            packed_parts = [part for part in layer.parts if isinstance(part, StoredLayer)]
+            if packed_parts and is_plain_linear(module):
+                read = [part.read(device) for part in packed_parts]
+                packed = layer.rows.gather([tensors.packed for tensors in read])
+                scales = layer.rows.gather([tensors.scales for tensors in read])
+                scheme = self.scheme or read[0].scheme or "w4a4"
+                filled = layer_in_place_of(module, path, packed, scales, scheme, read[0].rotate)
                 self.skeleton.model.set_submodule(path, filled)
             else:
-                self.skeleton.fill_float(path, self._decode(layer, module, device))
+                decoded = [self._decode(part, module, device) for part in layer.parts]
+                self.skeleton.fill_float(path, layer.rows.gather(decoded))
         for note in self.stored.notes:
             warnings.warn(f"{self.stored.checkpoint.folder}: {note}", stacklevel=2)
 
-    def _vacate(self, layer: StoredLayer | FloatLayer) -> None:
+    def _vacate(self, path: str, layer: Placed[StoredLayer | FloatLayer]) -> None:
         with naming(layer.name):
-            if (path := self.skeleton.path_of(layer.name)) is None:
-                self.unplaced.append(layer.name)
-                return
-            is_packed = isinstance(layer, StoredLayer)
+            kinds = {
+                (p.scheme, p.rotate) if isinstance(p, StoredLayer) else None for p in layer.parts
+            }
+            if len(kinds) > 1:
+                raise RearrangedError(
+                    "Transformers merges this weight with one of another precision or rotation; "
+                    "convert the model again with the same options for both"
+                )
+            first = layer.parts[0]
+            is_packed = isinstance(first, StoredLayer)
             nbytes = _packed_bytes(layer.shape) if is_packed else 2 * math.prod(layer.shape)
-            module = self.skeleton.vacate(layer.name, path, layer.shape, nbytes)
+            module = self.skeleton.vacate(path, layer, nbytes)
             self.layers[path] = layer
-            if "bias" in self.stored.members[layer.name] and getattr(module, "bias", None) is None:
+            has_bias = any("bias" in self.stored.members[part.name] for part in layer.parts)
+            if has_bias and getattr(module, "bias", None) is None:
                 raise MXFP4Error("the checkpoint has a bias for it, but the config describes none")
             decodes_exactly = isinstance(module, nn.Embedding) or not (
-                isinstance(layer, StoredLayer) and (self.scheme or layer.scheme) == "w4a4"
+                isinstance(first, StoredLayer) and (self.scheme or first.scheme) == "w4a4"
             )
             if not (is_plain_linear(module) or decodes_exactly):
                 raise MXFP4Error(
@@ -79,19 +92,17 @@ class FromQuantized:
         """Take over those that are rotated, and experts that lie beside quantized ones."""
         quantized = set(self.stored.names)
         blocks = {fused_name(name) for name in quantized if EXPERT_NAME.fullmatch(name)}
-        for name, members in self.stored.members.items():
-            if name in quantized or "weight" not in members or len(members["weight"].shape) != 2:
-                continue
-            if fused_name(name) in blocks or self._is_rotated_linear(name):
-                self._vacate(FloatLayer.of(name, self.stored.checkpoint.tensors, None))
-
-    def _is_rotated_linear(self, name: str) -> bool:
-        if not self.stored.rotates(name):
-            return False
-        with naming(name):
-            path = self.skeleton.path_of(name)
-        model = self.skeleton.model
-        return bool(path and (EXPERT_NAME.fullmatch(path) or is_linear(model.get_submodule(path))))
+        layers = [
+            FloatLayer.of(name, self.stored.checkpoint.tensors, None)
+            for name, members in self.stored.members.items()
+            if name not in quantized
+            and "weight" in members
+            and len(members["weight"].shape) == 2
+            and (fused_name(name) in blocks or self.stored.rotates(name))
+        ]
+        for path, layer in self.skeleton.place(layers).items():
+            if EXPERT_NAME.fullmatch(path) or is_linear(self.skeleton.model.get_submodule(path)):
+                self._vacate(path, layer)
 
     def _decode(
         self, layer: StoredLayer | FloatLayer, module: nn.Module, device: torch.device
@@ -120,13 +131,15 @@ class FromFloat:
         widths, obstacles = survey(skeleton.model)
         tied = {key.removesuffix(".weight") for key in skeleton.model.all_tied_weights_keys}
         obstacles |= dict.fromkeys(tied & widths.keys(), "tied")
+        obstacles |= dict.fromkeys(skeleton.unsavable(), "not a linear layer in checkpoints")
         skipped = skip_whole_groups(widths, obstacles | choose_skipped(widths, ignore))
         self.chosen = dict.fromkeys(path for path in widths if path not in skipped)
         self.layers: dict[str, FloatLayer] = {}
         for layer in Source(checkpoint).layers.values() if checkpoint else ():
             with suppress(RearrangedError), naming(layer.name):
                 if (path := skeleton.path_of(layer.name)) and path in self.chosen:
-                    skeleton.vacate(layer.name, path, layer.shape, _packed_bytes(layer.shape))
+                    whole = Placed(Rows((layer.name,)), [layer])
+                    skeleton.vacate(path, whole, _packed_bytes(layer.shape))
                     self.layers[path] = layer
 
     def fill(self) -> None:
@@ -146,12 +159,10 @@ class DecodedSource:
 
     def __init__(self, skeleton: Skeleton, source: Source) -> None:
         self.skeleton = skeleton
-        self.layers: dict[str, FloatLayer] = {}
-        for layer in source.layers.values():
+        self.layers = skeleton.place(layer for layer in source.layers.values() if layer.scales)
+        for path, layer in self.layers.items():
             with naming(layer.name):
-                if layer.scales and (path := skeleton.path_of(layer.name)):
-                    skeleton.vacate(layer.name, path, layer.shape, 2 * math.prod(layer.shape))
-                    self.layers[path] = layer
+                skeleton.vacate(path, layer, 2 * math.prod(layer.shape))
 
     def fill(self) -> None:
         for path, layer in self.layers.items():

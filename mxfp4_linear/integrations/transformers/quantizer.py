@@ -114,7 +114,7 @@ class MXFP4Quantizer(HfQuantizer):
         self._skeleton.finish_vacating()
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        self._skeleton.check_shapes()
+        self._skeleton.finish_loading()
         self._filling.fill()
         del self._skeleton, self._filling
         # The flag would forbid .half() and .float(), which these layers take like any other.

@@ -9,9 +9,10 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.integrations import experts
+from mxfp4_linear.integrations.transformers.rearranging import Rows, reversed_converters, trace
 from mxfp4_linear.layer import MXFP4Linear
 from mxfp4_linear.weights.dialects import OutputFormat
-from mxfp4_linear.weights.names import EXPERT_NAME
+from mxfp4_linear.weights.names import EXPERT_NAME, summarize
 from mxfp4_linear.weights.selection import IGNORED, TOWER, default_skip_reason
 
 
@@ -28,11 +29,18 @@ def export(model: Any, dialect: str | None) -> tuple[dict[str, torch.Tensor], di
     output = OutputFormat.choose(None if rotate else dialect, schemes.pop(), rotate)
 
     state = model.state_dict()
-    for path, layer in layers.items():
-        packed, scales = state.pop(f"{path}.weight"), state.pop(f"{path}.weight_scale")
-        state |= output.tensors(path, packed, scales)
-        if layer.rotate:
-            state |= output.rotation_tensors(path)
+    packed = {path: state.pop(f"{path}.weight") for path in layers}
+    scales = {path: state.pop(f"{path}.weight_scale") for path in layers}
+    unrotated = []
+    for name, rows in _stored_layers(model, layers).items():
+        own = (
+            rows.gather([tensors[path] for path in rows.sources]) for tensors in (packed, scales)
+        )
+        state |= output.tensors(name, *own)
+        if layers[rows.sources[0]].rotate:
+            state |= output.rotation_tensors(name)
+        elif rotate:
+            unrotated.append(name)
     if _numbers_projections(model):
         state = {_numbered(key): tensor for key, tensor in state.items()}
 
@@ -42,8 +50,32 @@ def export(model: Any, dialect: str | None) -> tuple[dict[str, torch.Tensor], di
         name: TOWER if towers_are_float and default_skip_reason(name, 0) == TOWER else IGNORED
         for name in _with_checkpoint_names(model, floats)
     }
-    unrotated = [path for path, layer in layers.items() if rotate and not layer.rotate]
     return state, output.config(skipped, _with_checkpoint_names(model, unrotated))
+
+
+def _stored_layers(model: Any, layers: dict[str, MXFP4Linear]) -> dict[str, Rows]:
+    """Cut and merge the layers as the model's checkpoints have them.
+
+    `save_pretrained` would do it by name, and mistake codes and scales for parts of one weight.
+    """
+    conversions = getattr(model, "_weight_conversions", None)  # those that loaded the model
+    if conversions is None:
+        conversions = get_model_conversion_mapping(model)
+    converters = reversed_converters(conversions)
+    tracing = trace(model, converters, {path: layer.out_features for path, layer in layers.items()})
+    stored = tracing.results
+    again = trace(model, converters, dict.fromkeys(stored, 0))
+    mixed = [
+        r.sources[0] for r in stored.values() if len({layers[p].rotate for p in r.sources}) > 1
+    ]
+    if refused := [*tracing.untraceable, *again.untraceable, *again.results, *mixed]:
+        raise MXFP4Error(
+            f"cannot save {summarize(refused)}: this model's checkpoints hold such a weight "
+            "transposed, or merged with one that is not quantized like it; "
+            "quantize the model again and ignore it"
+        )
+    moved = {path for rows in stored.values() for path in rows.sources}
+    return {path: Rows((path,)) for path in layers if path not in moved} | stored
 
 
 def _is_float_layer(module: nn.Module) -> bool:
@@ -56,9 +88,10 @@ def _with_checkpoint_names(model: Any, paths: list[str]) -> list[str]:
     """Add the names that these layers have on disk, which are the ones that engines go by."""
     stand_ins = {}
     is_numbered = _numbers_projections(model)
+    modules = dict(model.named_modules(remove_duplicate=False))
     for path in paths:
-        module = model.get_submodule(path)
-        if isinstance(module, MXFP4Linear) or EXPERT_NAME.fullmatch(path):
+        module = modules.get(path)
+        if module is None or isinstance(module, MXFP4Linear) or EXPERT_NAME.fullmatch(path):
             key = f"{path}.stand_in"  # a name that is renamed, but never cut or merged
             stand_ins[_numbered(key) if is_numbered else key] = torch.empty(0)
         else:

@@ -5,6 +5,7 @@ of the parameters, so no float copy is ever made, and it is filled once the rest
 """
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from mxfp4_linear.errors import MXFP4Error
+from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.integrations import experts
 from mxfp4_linear.integrations.pytorch import (
     is_conv1d,
@@ -21,12 +22,16 @@ from mxfp4_linear.integrations.pytorch import (
     linear_weight,
     unstack_around,
 )
+from mxfp4_linear.integrations.transformers.rearranging import (
+    Layer,
+    Placed,
+    RearrangedError,
+    Rows,
+    reversed_converters,
+    trace,
+)
 from mxfp4_linear.weights import fp8
 from mxfp4_linear.weights.names import EXPERT_NAME
-
-
-class RearrangedError(MXFP4Error):
-    """The checkpoint's layer is not a layer of the model, but is cut or merged into others."""
 
 
 class Skeleton:
@@ -41,23 +46,46 @@ class Skeleton:
         self._ignored_keys = {rf"[._]({'|'.join(fp8.RUNTIME_SCALE_NAMES)})$"}
 
     def path_of(self, layer: str) -> str | None:
-        """Return the module path of a checkpoint's layer, or None if the model has no such part."""
-        key = f"{layer}.weight"
-        renamed = rename_source_key(key, self._renamings, [])[0]
-        is_converted = rename_source_key(key, self._renamings, self._converters)[1] is not None
-        for path in self._spellings(renamed.removesuffix(".weight"), layer):
-            if path in self._modules and not is_converted:
+        """Return the module path of a checkpoint's layer, if the model takes it as it is."""
+        is_converted = rename_source_key(f"{layer}.weight", self._renamings, self._converters)[1]
+        for path in self._spellings(self._renamed(layer), layer):
+            if path in self._modules and is_converted is None:
                 return path
             if (expert := EXPERT_NAME.fullmatch(path)) and expert["experts"] in self._modules:
                 return self._expert_path(expert)
-        if is_converted and any(path in self._modules for path in self._parents(renamed)):
-            raise RearrangedError(
-                "Transformers cuts, merges or reorders this weight as it loads, which cannot be "
-                "done to packed weights; convert the model again with --ignore for it"
-            )
         return None
 
-    def vacate(self, layer: str, path: str, shape: tuple[int, int], nbytes: int) -> nn.Module:
+    def place(self, layers: Iterable[Layer]) -> dict[str, Placed[Layer]]:
+        """Return the model's layers that these make, leaving out those it has no part for."""
+        placed: dict[str, Placed[Layer]] = {}
+        others: dict[str, Layer] = {}
+        for layer in layers:
+            renamed = self._renamed(layer.name)
+            with naming(layer.name):
+                if path := self.path_of(layer.name):
+                    placed[path] = Placed(Rows((layer.name,)), [layer])
+                elif any(path in self._modules for path in self._parents(renamed)):
+                    others[renamed] = layer
+        tracing = trace(self.model, self._converters, {k: v.shape[0] for k, v in others.items()})
+        for name in tracing.untraceable:
+            raise RearrangedError(
+                f"{others[name].name}: Transformers transposes this weight as it loads, or merges "
+                "it with one of another precision; convert the model again with --ignore for it"
+            )
+        for name, rows in tracing.results.items():
+            parts = [others[source] for source in rows.sources]
+            if len({part.shape[1] for part in parts}) > 1:
+                raise MXFP4Error(f"{parts[0].name}: the layers merged with it have other widths")
+            if path := next((p for p in self._spellings(name) if p in self._modules), None):
+                placed[path] = Placed(Rows(tuple(part.name for part in parts), rows.index), parts)
+        return placed
+
+    def unsavable(self) -> list[str]:
+        """The linear layers that a checkpoint of this model holds in some other form."""
+        heights = {p: linear_shape(m)[0] for p, m in self._modules.items() if is_linear(m)}
+        return trace(self.model, reversed_converters(self._converters), heights).untraceable
+
+    def vacate(self, path: str, layer: Placed[Layer], nbytes: int) -> nn.Module:
         """Keep Transformers from loading this weight, which will take `nbytes` once filled."""
         unstack_around(self.model, path)
         try:
@@ -66,8 +94,10 @@ class Skeleton:
         except AttributeError:
             raise MXFP4Error(f"the config describes no layer {path} to hold it") from None
         expected = linear_shape(module) if is_linear(module) else tuple(weight.shape)
-        if shape != expected:
-            raise MXFP4Error(f"its weights are {list(shape)}; the config implies {list(expected)}")
+        if layer.shape != expected:
+            raise MXFP4Error(
+                f"its weights are {list(layer.shape)}; the config implies {list(expected)}"
+            )
         del module.weight
         module.weight = weight.detach()  # a plain attribute, for code that initializes by name
         module.weight._is_hf_initialized = True  # type: ignore[attr-defined]
@@ -75,7 +105,7 @@ class Skeleton:
         room = torch.empty(nbytes, dtype=torch.uint8, device="meta")
         module.register_buffer("room", room, persistent=False)
         self.vacated[path] = module
-        for name in (layer, path):
+        for name in (*layer.rows.sources, path):
             self._ignore_keys_under(name)
         return module
 
@@ -90,6 +120,8 @@ class Skeleton:
             if isinstance(module, experts.Experts):
                 for name, _ in module.named_parameters(path):
                     raise MXFP4Error(f"the checkpoint has no weights for {name}")
+                for stack in experts.STACKS:  # some models initialize these from the parent
+                    setattr(module, stack, torch.empty(0))
 
     def release(self, path: str) -> torch.device:
         """Free the room that was kept for a layer, and return its device."""
@@ -104,8 +136,17 @@ class Skeleton:
         weight = weight.T.contiguous() if is_conv1d(module) else weight
         module.weight = nn.Parameter(weight.to(dtype or linear_weight(module).dtype))
 
-    def check_shapes(self) -> None:
-        """Some releases of Transformers skip this check whenever there is a quantizer."""
+    def finish_loading(self) -> None:
+        for module in self.model.modules():
+            if isinstance(module, experts.Experts):
+                for stack in experts.STACKS:
+                    delattr(module, stack)
+        # Saving undoes the conversions that loading used, and Transformers knows only its own.
+        known = [conversion.source_patterns for conversion in self.model._weight_conversions]
+        self.model._weight_conversions += [
+            c for c in self._converters if c.was_used() and c.source_patterns not in known
+        ]
+        # Some releases of Transformers skip this check whenever there is a quantizer.
         for name, parameter in self.model.named_parameters():
             if parameter.shape != self._shapes.get(name, parameter.shape):
                 raise MXFP4Error(
@@ -113,14 +154,18 @@ class Skeleton:
                     f"the config implies {list(self._shapes[name])}"
                 )
 
+    def _renamed(self, layer: str) -> str:
+        key: str = rename_source_key(f"{layer}.weight", self._renamings, [])[0]
+        return key.removesuffix(".weight")
+
     def _spellings(self, *names: str) -> list[str]:
         """A checkpoint may have been saved with or without the head around the base model."""
         prefix = f"{self.model.base_model_prefix}."
         return [s for name in names for s in (name, prefix + name, name.removeprefix(prefix))]
 
-    def _parents(self, key: str) -> list[str]:
-        """The spellings of the numbered block that holds a key, or of the model itself."""
-        block = re.match(r".*?\.\d+(?=\.)", key)
+    def _parents(self, layer: str) -> list[str]:
+        """The spellings of the numbered block that holds a layer, or of the model itself."""
+        block = re.match(r".*?\.\d+(?=\.)", layer)
         return self._spellings(block[0] if block else "")
 
     def _expert_path(self, expert: re.Match[str]) -> str:

@@ -32,7 +32,8 @@ def token_sequences(
     if seed is not None:
         random.Random(seed).shuffle(passages)
     encoder = _Encoder(checkpoint)
-    length = min(length, getattr(encoder.config, "max_position_embeddings", None) or length)
+    positions = getattr(encoder.config, "max_position_embeddings", None) or 0
+    length = min(length, positions) if positions > 0 else length  # -1 means any number
     stream: list[int] = []
     with naming(str(path)):
         for passage in passages:
