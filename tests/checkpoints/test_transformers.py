@@ -181,6 +181,15 @@ def test_a_linear_layer_named_like_an_embedding_is_excluded_and_not_rotated(tmp_
     assert torch.equal(loaded.weight, original.get_submodule(name).weight)
 
 
+def test_a_rotated_checkpoint_may_hold_an_empty_layer(tmp_path):
+    sizes = {"embedding_size": 64, "intra_bottleneck_size": 64}
+    build_model("MobileBertForMaskedLM", NO_HEAD_DIM | sizes).save_pretrained(tmp_path / "in")
+    convert(tmp_path / "in", tmp_path / "out", rotate=True)
+    model = load_model(tmp_path / "out")
+    assert model.cls.predictions.dense.weight.shape == (0, 128)
+    assert logits(model).isfinite().all()
+
+
 def test_experts_whose_parent_initializes_them(tmp_path):
     audio = {
         "d_model": 32,

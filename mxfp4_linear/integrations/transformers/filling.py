@@ -98,6 +98,7 @@ class FromQuantized:
             if name not in quantized
             and "weight" in members
             and len(members["weight"].shape) == 2
+            and members["weight"].spec.nbytes
             and (fused_name(name) in blocks or self.stored.rotates(name))
         ]
         for path, layer in self.skeleton.place(layers).items():
