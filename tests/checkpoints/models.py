@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
 from torch import nn
@@ -103,6 +104,8 @@ def tiny_model(kind):
 
 
 def build_model(class_name, settings):
+    if not hasattr(transformers, class_name):
+        pytest.skip(f"Transformers {transformers.__version__} has no {class_name}")
     model_class = getattr(transformers, class_name)
     torch.manual_seed(0)
     model = model_class(model_class.config_class(**copy.deepcopy(settings))).eval()
