@@ -48,9 +48,9 @@ def export(model: Any, dialect: str | None) -> tuple[dict[str, torch.Tensor], di
     towers_are_float = all(default_skip_reason(path, 0) != TOWER for path in layers)
     skipped = {
         name: TOWER if towers_are_float and default_skip_reason(name, 0) == TOWER else IGNORED
-        for name in _with_checkpoint_names(model, floats)
+        for name in _with_checkpoint_names(model, modules, floats)
     }
-    return state, output.config(skipped, _with_checkpoint_names(model, unrotated))
+    return state, output.config(skipped, _with_checkpoint_names(model, modules, unrotated))
 
 
 def _stored_layers(model: Any, layers: dict[str, MXFP4Linear]) -> dict[str, Rows]:
@@ -84,11 +84,12 @@ def _is_float_layer(module: nn.Module) -> bool:
     return is_matrix or experts.is_stacked(module)
 
 
-def _with_checkpoint_names(model: Any, paths: list[str]) -> list[str]:
+def _with_checkpoint_names(
+    model: Any, modules: dict[str, nn.Module], paths: list[str]
+) -> list[str]:
     """Add the names that these layers have on disk, which are the ones that engines go by."""
     stand_ins = {}
     is_numbered = _numbers_projections(model)
-    modules = dict(model.named_modules(remove_duplicate=False))
     for path in paths:
         module = modules.get(path)
         if module is None or isinstance(module, MXFP4Linear) or EXPERT_NAME.fullmatch(path):

@@ -60,12 +60,13 @@ class Skeleton:
         placed: dict[str, Placed[Layer]] = {}
         others: dict[str, Layer] = {}
         for layer in layers:
-            renamed = self._renamed(layer.name)
             with naming(layer.name):
                 if path := self.path_of(layer.name):
                     placed[path] = Placed(Rows((layer.name,)), [layer])
-                elif any(path in self._modules for path in self._parents(renamed)):
-                    others[renamed] = layer
+                    continue
+            renamed = self._renamed(layer.name)
+            if any(path in self._modules for path in self._parents(renamed)):
+                others[renamed] = layer
         tracing = trace(self.model, self._converters, {k: v.shape[0] for k, v in others.items()})
         for name in tracing.untraceable:
             raise RearrangedError(
