@@ -86,7 +86,10 @@ class Backend(Protocol):
         """Choose by rule, with no GPU and no timing. Raise `Unsupported` if nothing fits."""
 
     def candidates(self, problem: Problem) -> Sequence[Plan]:
-        """List the plans worth timing, the rule's own choice among them."""
+        """List the plans that can run the problem, the most promising first.
+
+        Tuning files name these, so a later release must still list each one, field for field.
+        """
 
     def missing(self, architecture: Architecture) -> str | None:
         """Say what this machine lacks to run the backend, or None."""

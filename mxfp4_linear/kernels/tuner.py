@@ -14,6 +14,7 @@ from mxfp4_linear.weights.packed import PackedWeight
 _LEAST_GAIN = 1.03  # A smaller one may be noise.
 # Compiling takes most of the time, so a backend whose own choice is this far behind gets no more.
 _HOPELESS = 1.5
+_PLANS_WORTH_TIMING = 12  # of each backend
 _FEWEST_CALLS = 8  # in a graph, so that its own launch counts for little
 
 
@@ -78,7 +79,7 @@ class Tuner:
         limit = _HOPELESS * min(times.values(), default=0)
         for choice in choices:
             if times.get(choice, 0) <= limit:
-                others = backend_module(choice.backend).candidates(problem)
+                others = backend_module(choice.backend).candidates(problem)[:_PLANS_WORTH_TIMING]
                 yield from (plan for plan in others if plan != choice)
 
     def _time(self, problem: Problem, launch: Launcher) -> float:

@@ -1,12 +1,14 @@
 import json
 import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from mxfp4_linear.errors import FallbackWarning, MXFP4Error
 from mxfp4_linear.kernels import execute, hip, triton, tuning
-from mxfp4_linear.kernels.problem import MI355X, Problem
+from mxfp4_linear.kernels.dispatch import find_candidate
+from mxfp4_linear.kernels.problem import H100, MI355X, Problem
 from mxfp4_linear.kernels.tuning import Choice, Key
 from mxfp4_linear.weights.packed import ScaleSpread
 
@@ -43,6 +45,18 @@ def test_a_file_of_version_1_stays_readable(tmp_path, monkeypatch):
     )
     monkeypatch.setenv(tuning.PATH_VARIABLE, str(tmp_path / "mine.json"))
     assert tuning.read(MI355X) == {Key.of(PROBLEM): Choice("hip", {"tile": 16})}
+
+
+@pytest.mark.parametrize(("architecture", "count"), [(H100, 40), (MI355X, 20)])
+def test_every_plan_in_a_released_file_is_still_on_offer(architecture, count, monkeypatch):
+    name = f"{architecture.name}-{architecture.compute_units}.json"
+    monkeypatch.setenv(tuning.PATH_VARIABLE, str(Path(__file__).parents[1] / "data/tuning" / name))
+    table = tuning.read(architecture)
+    assert len(table) == count
+    for key, choice in table.items():
+        plan = find_candidate(Problem(architecture, key.scheme, key.tokens, key.n, key.k), choice)
+        assert plan, key
+        assert Choice.of(plan) == choice
 
 
 def test_a_second_model_adds_to_the_file():

@@ -1,4 +1,4 @@
-"""The `cuda` backend: a decode kernel for Ampere and later, and a `wgmma` GEMM for Hopper."""
+"""The `cuda` backend: a decode kernel for Ampere and later, and `wgmma` GEMMs for Hopper."""
 
 import torch
 
@@ -8,15 +8,13 @@ from mxfp4_linear.kernels.cuda.rules import ranked_plans
 from mxfp4_linear.kernels.problem import Architecture, Launcher, Plan, Problem
 from mxfp4_linear.kernels.runtime import nvidia
 
-_PLANS_WORTH_TIMING = 12
-
 
 def plan(problem: Problem) -> Plan:
     return ranked_plans(problem)[0]
 
 
 def candidates(problem: Problem) -> tuple[CudaPlan, ...]:
-    return ranked_plans(problem)[:_PLANS_WORTH_TIMING]
+    return ranked_plans(problem)
 
 
 def missing(architecture: Architecture) -> str | None:
