@@ -5,7 +5,8 @@
 // Hopper a cluster of SPLITS blocks divides K further, which also divides the traffic for x.
 #include "repair.cuh"
 
-constexpr bool TRANSFORMS_INPUT = QUANTIZE || ROTATE;
+// A single token is worth a pass too, which saves pairing its elements again in every step.
+constexpr bool TRANSFORMS_INPUT = QUANTIZE || ROTATE || TOKENS == 1;
 
 // Some steps of x, as [step][token][block][part of 16 bytes].
 class SharedInput {

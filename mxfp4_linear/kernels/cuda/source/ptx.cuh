@@ -23,6 +23,15 @@ __device__ inline u32 pick_bytes(u32 low, u32 high, u32 selector) {
   return result;
 }
 
+// One instruction, which the compiler would otherwise split to simplify the masks that follow.
+__device__ inline u32 pick_bits(u32 mask, u32 where_set, u32 where_clear) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;"
+      : "=r"(result)
+      : "r"(where_set), "r"(where_clear), "r"(mask));
+  return result;
+}
+
 template <Type TYPE>
 __device__ inline float widen(u16 bits) {
   if (TYPE == Type::bfloat16) return __uint_as_float(u32(bits) << 16);

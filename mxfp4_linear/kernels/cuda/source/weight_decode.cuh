@@ -48,17 +48,15 @@ __device__ inline u32 pair_multiplier(u32 level) {
 }
 
 // Decodes codes `index` and `index + 4` of a word. This order is the cheapest, and suits a kernel
-// that can shuffle x to match.
+// that can shuffle x to match. Two pairs share the work of moving signs away from magnitudes: they
+// lie DISTANCE codes apart, so that neither's sign lands on the other's magnitude.
 __device__ inline u32 decode_strided_pair(u32 word, int index, u32 multiplier) {
-  const int shift = index % 2 * 4;
-  const u32 codes = (word >> index / 2 * 8) & (0x000F000Fu << shift);
-  u32 spread;
-  if (IS_FLOAT16) {
-    spread = codes << (12 - shift) | codes << (MAGNITUDE_SHIFT - shift);
-  } else {  // the two copies do not overlap, so one multiplication makes both
-    spread = codes * (0x1040u >> shift);
-  }
-  return multiply_pair<OPERAND_TYPE>(spread & (SIGN_BITS | MAGNITUDE_BITS), multiplier);
+  constexpr int DISTANCE = IS_FLOAT16 ? 2 : 1;
+  const int upper = index | DISTANCE, shift = MAGNITUDE_SHIFT - 4 * upper;
+  const u32 both = pick_bits(SIGN_BITS | SIGN_BITS >> 4 * DISTANCE, word << (12 - 4 * upper),
+                             shift < 0 ? word >> -shift : word << shift);
+  const u32 pair = both << 4 * (upper - index) & (SIGN_BITS | MAGNITUDE_BITS);
+  return multiply_pair<OPERAND_TYPE>(pair, multiplier);
 }
 
 // Decodes the two neighbouring codes of one byte of a word, for x in its natural order.
