@@ -7,7 +7,7 @@ import torch
 
 from mxfp4_linear.kernels import cuda
 from mxfp4_linear.kernels.cuda import launch
-from mxfp4_linear.kernels.cuda.plans import DecodePlan
+from mxfp4_linear.kernels.cuda.plans import DecodePlan, PrefillPlan
 from mxfp4_linear.kernels.problem import H100, Problem, architecture_of
 from mxfp4_linear.weights.packed import PackedWeight
 from tests import oracle
@@ -24,9 +24,9 @@ def needs_hopper():
         pytest.skip("these plans are Hopper's")
 
 
-def check(problem, plan, tokens, n):
-    packed, scales = oracle.random_weight(n, K, device=DEVICE)
-    x = oracle.random_input(tokens, K, problem.dtype, device=DEVICE)
+def check(problem, plan, tokens, n, k=K):
+    packed, scales = oracle.random_weight(n, k, device=DEVICE)
+    x = oracle.random_input(tokens, k, problem.dtype, device=DEVICE)
     # A row and a token that no operand type holds, so that the repair runs too.
     scales[n - 1, 0], packed[: n - 1, :16] = 160, 0
     x[tokens - 1, 0], x[0, 1:32] = 2.0**15, 0
@@ -34,7 +34,7 @@ def check(problem, plan, tokens, n):
     bias = torch.randn(n, device=DEVICE)
     # Three multiprocessors make every block walk through several tiles.
     problem = replace(problem, architecture=replace(H100, compute_units=3))
-    problem = replace(problem, n=n, k=K, bias_dtype=bias.dtype)
+    problem = replace(problem, n=n, k=k, bias_dtype=bias.dtype)
     y = cuda.prepare(problem, plan, DEVICE)(x, PackedWeight.from_plain(packed, scales), bias)
     bits = oracle.sum_bits_of(plan)
     oracle.assert_matches(y, x, packed, scales, bias, problem.scheme, problem.rotate, bits)
@@ -53,11 +53,42 @@ def test_matches_the_reference(problem, plan):
         plan, tokens = replace(plan, chunk_steps=min(plan.chunk_steps, 5)), plan.tokens * 7 // 8
     else:
         tokens = 2 * plan.tokens + 3
-    check(problem, plan, max(tokens, 1), n=2 * plan.rows + 20)
+    check(
+        problem,
+        plan,
+        max(tokens, 1),
+        n=2 * plan.rows + (24 if isinstance(plan, PrefillPlan) else 20),
+    )
 
 
 @pytest.mark.parametrize("flavour", ["w4a4", "w4a4-wide-rows"])
 def test_tokens_beyond_the_scratch_limit_run_in_slabs(flavour, monkeypatch):
     monkeypatch.setattr(launch, "SCRATCH_BYTES", 1 << 20)
-    problem = Problem(H100, tokens=1024, n=4096, k=K, **FLAVOURS[flavour])
+    problem = Problem(H100, tokens=1024, n=4095, k=K, **FLAVOURS[flavour])
     check(problem, cuda.plan(problem), tokens=1000, n=301)
+
+
+PREFILL = Problem(H100, "w4a4", 4096, 4096, 4096)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "n", "k"),
+    [
+        (1, 8, 64),  # one step, and nothing for the second warpgroup
+        (17, 136, 256),
+        (129, 1032, 128),  # the decoding warpgroups take alternate tiles
+        (256, 512, 384),
+        (1300, 296, 672),  # a second band of tiles
+    ],
+)
+@pytest.mark.parametrize(("dtype", "rotate"), [(torch.bfloat16, False), (torch.float16, True)])
+def test_the_prefill_kernel_takes_any_shape(tokens, n, k, dtype, rotate):
+    problem = replace(PREFILL, dtype=dtype, rotate=rotate)
+    plan = cuda.plan(problem)
+    assert isinstance(plan, PrefillPlan)
+    check(problem, plan, tokens, n, k)
+
+
+def test_a_slab_of_the_prefill_kernel_stores_only_its_own_tokens(monkeypatch):
+    monkeypatch.setattr(launch, "SCRATCH_BYTES", 1 << 20)
+    check(PREFILL, cuda.plan(PREFILL), tokens=1000, n=296)

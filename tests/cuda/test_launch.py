@@ -1,6 +1,7 @@
 """What the launcher tells the kernels, recorded in place of a GPU."""
 
 import itertools
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -38,9 +39,10 @@ def record(monkeypatch):
 
 @pytest.mark.parametrize("scheme", ["w4a16", "w4a4"])
 @pytest.mark.parametrize("tokens", [3, 33, 100, 257, 700, 1025, 9001])
-def test_tiles_cover_each_token_once_within_the_scratch_limit(record, scheme, tokens):
+@pytest.mark.parametrize("planned_n", [N, 28672])
+def test_tiles_cover_each_token_once_within_the_scratch_limit(record, scheme, tokens, planned_n):
     problem = Problem(H100, scheme, token_bucket(tokens), N, K)
-    plan, x = cuda.plan(problem), torch.empty(tokens, K, dtype=torch.bfloat16)
+    plan, x = cuda.plan(replace(problem, n=planned_n)), torch.empty(tokens, K, dtype=torch.bfloat16)
     weight = PackedWeight.from_plain(*oracle.random_weight(N, K))
     y = cuda.prepare(problem, plan, torch.device("cuda", 0))(x, weight, None)
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mxfp4_linear.kernels import cuda
-from mxfp4_linear.kernels.cuda.plans import DecodePlan, GemmPlan, shared_limit
+from mxfp4_linear.kernels.cuda.plans import DecodePlan, PrefillPlan, WgmmaPlan, shared_limit
 from mxfp4_linear.kernels.cuda.programs import programs_for
 from mxfp4_linear.kernels.cuda.rules import ranked_plans
 from mxfp4_linear.kernels.dispatch import choose_plan
@@ -42,6 +42,9 @@ def test_every_plan_fits_the_card_and_covers_k_once(architecture, flavour, token
         assert [part.start for part in ranges] + [problem.k] == [0] + [part.stop for part in ranges]
         assert plan.shared_bytes <= shared_limit(architecture)
         assert 1 <= plan.warps <= 32
+        if isinstance(plan, PrefillPlan):
+            assert n % 8 == 0
+            assert (problem.scheme, problem.spread) == ("w4a4", ScaleSpread.FITS_FLOAT8)
         if architecture.capability != 90:
             assert isinstance(plan, DecodePlan)
             assert (plan.splits, plan.overlap) == (1, False)
@@ -80,6 +83,8 @@ def assert_compiles_cleanly(problem, plan):
         assert "warning" not in log
         # The compiler can quietly make every wgmma wait for the one before.
         assert "serialized" not in log
+        # With fewer at the start, its warps would wait for ever for the registers they ask for.
+        assert program.name != "mxfp4_prefill" or "Used 128 registers" in log
         assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 64, plan
 
 
@@ -88,7 +93,7 @@ def assert_compiles_cleanly(problem, plan):
 def test_hopper_kernels_compile_cleanly(flavour, tokens):
     problem = Problem(H100, tokens=tokens, n=4096, k=4096, **FLAVOURS[flavour])
     plan = cuda.plan(problem)
-    assert tokens <= 32 or isinstance(plan, GemmPlan)
+    assert tokens <= 32 or isinstance(plan, WgmmaPlan)
     assert_compiles_cleanly(problem, plan)
 
 

@@ -11,6 +11,8 @@ from mxfp4_linear.kernels.cuda.plans import (
     CudaPlan,
     DecodePlan,
     GemmPlan,
+    PrefillPlan,
+    WgmmaPlan,
     resident_clusters,
     shares_a_unit,
 )
@@ -24,6 +26,7 @@ class Work(NamedTuple):
     megabytes: float  # of weights, over the whole card
     waves: int  # tiles, one after another
     rounds: int  # for each tile
+    warps: int
     warps_per_scheduler: int
     tiles: int  # of 16 rows, for each warp
     tokens: int  # in a tile
@@ -57,79 +60,122 @@ class Costs(NamedTuple):
     transform_pass: float
     stage: float
     restart: float
+    warp: float
     cluster: float
+    cluster_start: float
+    cluster_warp: float
+    cluster_of_three: float
     remote_sum: float
     local_sum: float
 
 
 DECODE = Costs(
-    launch=775,
-    megabyte=321,
-    wave=710,
-    warp_step=75.1,
-    tile_decode=62.7,
-    tile_token_issue=3.73,
-    tile_token_product=0.947,
-    round_latency=343,
-    tile_latency=3.6,
-    token_latency=0.234,
-    load_latency=218,
-    l2_kilobyte=18.2,
-    whole_unit=364,
-    input_block=0.357,
-    transformed_block=0.931,
-    transform_pass=42.8,
-    stage=25.9,
-    restart=2.27e03,
-    cluster=834,
-    remote_sum=0.0447,
-    local_sum=0.153,
+    launch=6.18,
+    megabyte=309,
+    wave=1.01e03,
+    warp_step=60.4,
+    tile_decode=29,
+    tile_token_issue=5.6,
+    tile_token_product=0.859,
+    round_latency=348,
+    tile_latency=99.2,
+    token_latency=2.81,
+    load_latency=237,
+    l2_kilobyte=5.82,
+    whole_unit=562,
+    input_block=0.257,
+    transformed_block=0.856,
+    transform_pass=83,
+    stage=1.07,
+    restart=2.09e03,
+    warp=59.5,
+    cluster=61.5,
+    cluster_start=589,
+    cluster_warp=26.4,
+    cluster_of_three=1.07e03,
+    remote_sum=0.0373,
+    local_sum=0.0857,
 )
 GEMM_16_BITS = Costs(
-    launch=123,
-    megabyte=460,
-    wave=1.4e03,
-    warp_step=48.4,
-    tile_decode=211,
-    tile_token_issue=0.665,
-    tile_token_product=2.1,
-    round_latency=243,
-    tile_latency=190,
-    token_latency=0.849,
-    load_latency=733,
-    l2_kilobyte=2.28,
-    whole_unit=184,
+    launch=145,
+    megabyte=438,
+    wave=981,
+    warp_step=51.8,
+    tile_decode=185,
+    tile_token_issue=0.957,
+    tile_token_product=2.01,
+    round_latency=146,
+    tile_latency=310,
+    token_latency=0.797,
+    load_latency=753,
+    l2_kilobyte=1.84,
+    whole_unit=287,
     input_block=0.01,
     transformed_block=0.01,
     transform_pass=50,
-    stage=1.99e03,
+    stage=2.24e03,
     restart=1,
-    cluster=253,
-    remote_sum=0.106,
-    local_sum=0.0658,
+    warp=45.4,
+    cluster=214,
+    cluster_start=58.3,
+    cluster_warp=23,
+    cluster_of_three=28.4,
+    remote_sum=0.0964,
+    local_sum=0.0446,
 )
 GEMM_FLOAT8 = Costs(
-    launch=1.59e03,
-    megabyte=323,
-    wave=803,
-    warp_step=30.2,
-    tile_decode=131,
-    tile_token_issue=0.571,
-    tile_token_product=1.41,
-    round_latency=67.2,
-    tile_latency=178,
-    token_latency=1.31,
-    load_latency=300,
-    l2_kilobyte=1.91,
-    whole_unit=520,
+    launch=1.04e03,
+    megabyte=295,
+    wave=971,
+    warp_step=15.3,
+    tile_decode=124,
+    tile_token_issue=0.656,
+    tile_token_product=1.65,
+    round_latency=18.7,
+    tile_latency=265,
+    token_latency=1.03,
+    load_latency=191,
+    l2_kilobyte=1.27,
+    whole_unit=429,
+    input_block=0.01,
+    transformed_block=0.01,
+    transform_pass=50,
+    stage=0.994,
+    restart=1,
+    warp=97.4,
+    cluster=6.2,
+    cluster_start=11.7,
+    cluster_warp=54.9,
+    cluster_of_three=239,
+    remote_sum=0.128,
+    local_sum=0.0584,
+)
+PREFILL = Costs(
+    launch=2.09e03,
+    megabyte=315,
+    wave=290,
+    warp_step=10.5,
+    tile_decode=55.1,
+    tile_token_issue=0.131,
+    tile_token_product=0.0723,
+    round_latency=228,
+    tile_latency=52.2,
+    token_latency=0.358,
+    load_latency=150,
+    l2_kilobyte=0.996,
+    whole_unit=552,
     input_block=0.01,
     transformed_block=0.01,
     transform_pass=50,
     stage=0.999,
     restart=1,
+    warp=9.86,
     cluster=119,
+    cluster_start=1,
+    cluster_warp=1,
+    cluster_of_three=1,
     remote_sum=0.158,
-    local_sum=0.0942,
+    local_sum=0.0438,
 )
 
 
@@ -138,6 +184,8 @@ def microseconds(problem: Problem, plan: CudaPlan) -> float:
 
 
 def costs_of(plan: CudaPlan) -> Costs:
+    if isinstance(plan, PrefillPlan):
+        return PREFILL
     if isinstance(plan, GemmPlan):
         return GEMM_FLOAT8 if plan.float8 else GEMM_16_BITS
     return DECODE
@@ -151,7 +199,7 @@ def work_of(problem: Problem, plan: CudaPlan) -> Work:
         rounds, rounds_ahead = ceil_div(steps, plan.k_warps), plan.depth
         input_blocks, restarts = 4 * steps * plan.tokens, ceil_div(steps, plan.chunk_steps) - 1
     else:
-        assert isinstance(plan, GemmPlan)
+        assert isinstance(plan, WgmmaPlan)
         rounds, rounds_ahead = steps, min(plan.depth, plan.stages - 1)
         input_blocks, restarts = 0, 0
         round_bytes += plan.k_warps * plan.tokens * STEP * plan.operand_bytes
@@ -159,6 +207,7 @@ def work_of(problem: Problem, plan: CudaPlan) -> Work:
         megabytes=problem.n * problem.k * 17 / 32e6,
         waves=ceil_div(tiles, resident_clusters(problem.architecture, plan.splits)),
         rounds=rounds,
+        warps=plan.warps,
         warps_per_scheduler=ceil_div(plan.warps, 4),
         tiles=plan.tiles,
         tokens=max(plan.tokens, 8),
@@ -192,6 +241,8 @@ def nanoseconds(work: Work, costs: Costs) -> float:
     streaming = _slowest(work.waves * work.rounds * one_round, work.megabytes * costs.megabyte)
     launch = costs.launch + work.has_whole_unit * costs.whole_unit
     launch += (work.transforms > 0) * costs.stage
+    launch += work.warps * costs.warp + (work.splits == 3) * costs.cluster_of_three
+    launch += (work.splits > 1) * (costs.cluster_start + work.warps * costs.cluster_warp)
     return launch + streaming + work.waves * (costs.wave + start + finish)
 
 

@@ -10,7 +10,9 @@ from mxfp4_linear.kernels.cuda.plans import (
     STEP,
     CudaPlan,
     DecodePlan,
-    GemmPlan,
+    PrefillPlan,
+    WgmmaPlan,
+    multiplies_float8,
     shared_limit,
     shares_a_unit,
 )
@@ -43,8 +45,7 @@ class CudaLauncher:
             _load(program, problem, self._device_index) for program in programs_for(problem, plan)
         )
         self._stage = stages[0] if stages else None
-        is_float8 = isinstance(plan, GemmPlan) and plan.float8
-        self._row_bytes = round_up(problem.k, STEP) if is_float8 else 2 * problem.k
+        self._row_bytes = round_up(problem.k, STEP) if multiplies_float8(plan) else 2 * problem.k
         self._shared_bytes = _reserved_bytes(problem, plan)
         # PyTorch hands out the same addresses step after step, so most calls pack nothing.
         self._scratch_bytes = functools.lru_cache(_REMEMBERED_CALLS)(self._count_scratch_bytes)
@@ -96,16 +97,19 @@ class CudaLauncher:
         launches = []
         for first in range(0, tokens, slab):
             count = min(slab, tokens - first)
-            tile_tokens = ceil_div(count, ceil_div(count, plan.tokens))
+            tile_tokens = plan.tile_tokens(count)
             inputs, outputs = x + 2 * first * problem.k, y + 2 * first * problem.n
             addresses = (inputs, *layer, outputs, scratch, scratch + slab * self._row_bytes)
             arguments = [_CALL.pack(*addresses, count, tile_tokens, *self._numbers)]
             if self._stage:
                 threads = min(round_up(problem.k // 32, 32), _STAGE_THREADS)
                 launches += [self._stage.bind(stream, count, threads, 0, plan.overlap, *arguments)]
-            if isinstance(plan, GemmPlan):
+            if isinstance(plan, WgmmaPlan):
                 matrix = (scratch or inputs, count, self._row_bytes)
-                arguments.append(nvidia.tensor_map(self._device_index, *matrix, tile_tokens))
+                arguments.append(nvidia.tensor_map(self._device_index, *matrix, tile_tokens, 128))
+            if isinstance(plan, PrefillPlan):
+                matrix, warp_box = (outputs, count, 2 * problem.n), (tile_tokens // 2, 64)
+                arguments.append(nvidia.tensor_map(self._device_index, *matrix, *warp_box))
             shape = (self._blocks(count), 32 * plan.warps, self._shared_bytes)
             overlap = plan.overlap or self._stage is not None
             launches += [self._matrix_kernel.bind(stream, *shape, overlap, *arguments)]
@@ -114,7 +118,7 @@ class CudaLauncher:
     def _blocks(self, tokens: int) -> int:
         plan = self._plan
         tiles = plan.tile_count(tokens, self._problem.n)
-        is_persistent = isinstance(plan, GemmPlan) and plan.k_parts == 1
+        is_persistent = isinstance(plan, WgmmaPlan) and plan.k_parts == 1
         units = self._problem.architecture.compute_units
         return min(tiles, units) if is_persistent else tiles * plan.splits
 

@@ -1,4 +1,4 @@
-"""The two kernels' plans, and the resources that follow from them."""
+"""The kernels' plans, and the resources that follow from them."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -57,6 +57,10 @@ class CudaPlan(Plan, ABC):
     def split(self, k: int) -> SplitK:
         return split_k(k, STEP, self.k_parts)
 
+    def tile_tokens(self, tokens: int) -> int:
+        """Return the height of the tiles of a call, which share its tokens evenly."""
+        return ceil_div(tokens, ceil_div(tokens, self.tokens))
+
     def tile_count(self, tokens: int, n: int) -> int:
         return ceil_div(tokens, self.tokens) * ceil_div(n, self.rows)
 
@@ -74,10 +78,25 @@ class DecodePlan(CudaPlan):
 
 
 @dataclass(frozen=True)
-class GemmPlan(CudaPlan):
-    """source/gemm.cu, after source/stage.cu where x needs preparing."""
+class WgmmaPlan(CudaPlan):
+    """What the two kernels for Hopper alone share."""
 
     stages: int  # steps of x in shared memory
+
+    @property
+    @abstractmethod
+    def span(self) -> int:
+        """Tokens in one instruction."""
+
+    @property
+    @abstractmethod
+    def operand_bytes(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class GemmPlan(WgmmaPlan):
+    """source/gemm.cu, after source/stage.cu where x needs preparing."""
+
     float8: bool
 
     @property
@@ -86,7 +105,7 @@ class GemmPlan(CudaPlan):
 
     @property
     def span(self) -> int:
-        """Tokens in one instruction. float8's second set of sums leaves room for 128."""
+        """float8's second set of sums leaves room for 128."""
         return self.tokens // 2 if self.float8 and self.tokens > 128 else self.tokens
 
     @property
@@ -99,6 +118,35 @@ class GemmPlan(CudaPlan):
         inputs = self.k_warps * self.stages * self.tokens * STEP * self.operand_bytes
         partial_sums = self.partial_sum_bytes if self.k_parts > 1 else 0
         return header + max(inputs + self.warps * self.ring_bytes, partial_sums)
+
+
+@dataclass(frozen=True)
+class PrefillPlan(WgmmaPlan):
+    """source/prefill.cu, after source/stage.cu."""
+
+    float8: ClassVar[bool] = True
+
+    @property
+    def warps(self) -> int:
+        """Two warpgroups decode, and two multiply."""
+        return 4 * self.row_warps
+
+    @property
+    def span(self) -> int:
+        return self.tokens // 2
+
+    @property
+    def operand_bytes(self) -> int:
+        return 1
+
+    @property
+    def shared_bytes(self) -> int:
+        stage = (self.tokens + self.rows) * STEP + 16
+        return self.stages * stage + self.tokens * self.rows * 2 + 128
+
+    def tile_tokens(self, tokens: int) -> int:
+        """The second warpgroup's tokens must start at a multiple of eight."""
+        return round_up(super().tile_tokens(tokens), 16)
 
 
 def shared_limit(architecture: Architecture) -> int:
@@ -134,6 +182,10 @@ def shares_a_unit(problem: Problem, plan: CudaPlan) -> bool:
 
 def transforms_input(problem: Problem) -> bool:
     return problem.scheme == "w4a4" or problem.rotate
+
+
+def multiplies_float8(plan: CudaPlan) -> bool:
+    return isinstance(plan, WgmmaPlan) and plan.operand_bytes == 1
 
 
 def multiplies_float16(problem: Problem) -> bool:

@@ -10,7 +10,9 @@ import torch
 from mxfp4_linear.kernels.cuda.plans import (
     CudaPlan,
     DecodePlan,
-    GemmPlan,
+    PrefillPlan,
+    WgmmaPlan,
+    multiplies_float8,
     multiplies_float16,
     shares_a_unit,
     transforms_input,
@@ -20,15 +22,13 @@ from mxfp4_linear.kernels.runtime.compiler import Program
 from mxfp4_linear.kernels.runtime.nvidia import nvrtc
 
 _WGMMA_HEADER = """
-__device__ inline void wgmma(float (&sums)[{count}], const u32 (&weights)[4], u64 inputs,
-                             bool accumulate) {{
+__device__ inline void wgmma(float (&sums)[{count}], {parameter}, u64 inputs, bool accumulate) {{
   asm volatile(
       "{{ .reg .pred keep; setp.ne.b32 keep, %{accumulate}, 0;"
       "wgmma.mma_async.sync.aligned.m64n{tokens}{types} "
-      "{{{sums}}}, {{{weights}}}, %{inputs}, keep, 1, 1{transpose}; }}"
+      "{{{sums}}}, {weights}, %{count}, keep, 1, 1{transpose}; }}"
       : {sum_operands}
-      : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(inputs),
-        "r"(int(accumulate)));
+      : "l"(inputs), "r"(int(accumulate)), {weight_operands});
 }}
 """
 _WGMMA_TYPES = {
@@ -59,10 +59,12 @@ def programs_for(problem: Problem, plan: CudaPlan) -> list[Program]:
     if isinstance(plan, DecodePlan):
         blocks = 2 if shares_a_unit(problem, plan) else 1
         return [_program("decode", problem, tiling | {"MIN_BLOCKS": blocks})]
-    assert isinstance(plan, GemmPlan)
+    assert isinstance(plan, WgmmaPlan)
     staged = transforms_input(problem)
     settings = tiling | {"SPAN": plan.span, "STAGES": plan.stages, "STAGED": staged}
-    gemm = _program("gemm", problem, settings, {"wgmma.h": _wgmma_header(plan.span, operand)})
+    is_prefill = isinstance(plan, PrefillPlan)
+    header = _wgmma_header(plan.span, operand, weights_in_registers=not is_prefill)
+    gemm = _program("prefill" if is_prefill else "gemm", problem, settings, {"wgmma.h": header})
     return [_program("stage", problem, common), gemm] if staged else [gemm]
 
 
@@ -74,7 +76,7 @@ def compile_in_parallel(programs: Iterable[Program]) -> None:
 
 
 def _operand_type(problem: Problem, plan: CudaPlan) -> str:
-    if isinstance(plan, GemmPlan) and plan.float8:
+    if multiplies_float8(plan):
         return "float8"
     return "float16" if multiplies_float16(problem) else "bfloat16"
 
@@ -106,19 +108,26 @@ def _settings_header(settings: dict[str, int | str]) -> str:
     return "\n".join([*lines, f"#define CLUSTER_SHAPE {cluster}", ""])
 
 
-def _wgmma_header(tokens: int, operand: str) -> str:
+def _wgmma_header(tokens: int, operand: str, weights_in_registers: bool) -> str:
     """The instruction names each of its registers, and C++ cannot build such a list."""
     count = tokens // 2
+    if weights_in_registers:
+        parameter = "const u32 (&weights)[4]"
+        weights = "{" + ", ".join(f"%{count + 2 + index}" for index in range(4)) + "}"
+        weight_operands = ", ".join(f'"r"(weights[{index}])' for index in range(4))
+    else:  # a matrix descriptor, like that of the inputs
+        parameter, weights, weight_operands = "u64 weights", f"%{count + 2}", '"l"(weights)'
     return _WGMMA_HEADER.format(
         count=count,
         tokens=tokens,
         types=_WGMMA_TYPES[operand],
+        parameter=parameter,
         sums=", ".join(f"%{index}" for index in range(count)),
-        weights=", ".join(f"%{count + index}" for index in range(4)),
-        inputs=count + 4,
-        accumulate=count + 5,
+        weights=weights,
+        accumulate=count + 1,
         transpose="" if operand == "float8" else ", 0",
         sum_operands=", ".join(f'"+f"(sums[{index}])' for index in range(count)),
+        weight_operands=weight_operands,
     )
 
 

@@ -14,9 +14,11 @@ from mxfp4_linear.kernels.cuda.plans import (
     CudaPlan,
     DecodePlan,
     GemmPlan,
+    PrefillPlan,
     multiplies_float16,
     resident_clusters,
     shared_limit,
+    transforms_input,
 )
 from mxfp4_linear.kernels.problem import Problem, Unsupported
 from mxfp4_linear.kernels.split_k import split_k
@@ -28,6 +30,7 @@ _CAPABILITIES = (80, 86, 87, 89, 90)
 _HOPPER = 90
 _REGISTERS_PER_UNIT = 65536
 _TOKEN_TILES = (16, 24, *range(32, 257, 16))
+_SMALLEST_PREFILL_TILE = 128  # with fewer tokens, the multiplying warps wait for the decoding
 # (tiles for each warp, row warps, K warps)
 _GEMM_WARPS = (
     (1, 4, 1),
@@ -48,7 +51,9 @@ _QUEUE_LENGTHS = ((6, 6), (4, 4), (3, 3), (3, 2))
 def ranked_plans(problem: Problem) -> tuple[CudaPlan, ...]:
     """Return the plans that can run the problem, the fastest by estimate first."""
     _check_supported(problem)
-    plans = dict.fromkeys((*_decode_plans(problem), *_gemm_plans(problem)))
+    plans = dict.fromkeys(
+        (*_decode_plans(problem), *_gemm_plans(problem), *_prefill_plans(problem))
+    )
     return tuple(sorted(plans, key=functools.partial(microseconds, problem)))
 
 
@@ -77,6 +82,8 @@ def _decode_plans(problem: Problem) -> Iterator[DecodePlan]:
     warps_and_depths = [(16, 2), (16, 3), (8, 4)]
     if architecture.capability != _HOPPER:  # with less shared memory, and no other kernel
         warps_and_depths += [(8, 2), (4, 4)]
+    elif transforms_input(problem) and problem.tokens > 8:  # small enough to share a unit
+        warps_and_depths += [(8, 2)]
     for tiles, splits, (warps, depth) in itertools.product(
         (1, 2), _split_counts(problem), warps_and_depths
     ):
@@ -105,7 +112,6 @@ def _decode_plans(problem: Problem) -> Iterator[DecodePlan]:
 def _gemm_plans(problem: Problem) -> Iterator[GemmPlan]:
     if problem.architecture.capability != _HOPPER or problem.tokens < _TOKEN_TILES[0]:
         return
-    float8 = problem.scheme == "w4a4" and problem.spread == ScaleSpread.FITS_FLOAT8
     for tokens, (tiles, row_warps, k_warps), splits in itertools.product(
         _token_tiles(problem.tokens), _GEMM_WARPS, _split_counts(problem)
     ):
@@ -120,11 +126,36 @@ def _gemm_plans(problem: Problem) -> Iterator[GemmPlan]:
                 prefetch=4,
                 overlap=True,
                 stages=stages,
-                float8=float8,
+                float8=_fits_float8(problem),
             )
             for depth, stages in _QUEUE_LENGTHS
         )
         yield from itertools.islice((plan for plan in plans if _fits(problem, plan)), 1)
+
+
+def _prefill_plans(problem: Problem) -> Iterator[PrefillPlan]:
+    # The copy engine stores y, and needs each token's outputs to start at a multiple of 16 bytes.
+    if problem.architecture.capability != _HOPPER or not _fits_float8(problem) or problem.n % 8:
+        return
+    for tokens in _token_tiles(problem.tokens):
+        plan = PrefillPlan(
+            tokens=tokens,
+            tiles=2,
+            row_warps=4,
+            k_warps=1,
+            splits=1,
+            depth=1,
+            prefetch=0,
+            overlap=True,
+            stages=4,
+        )
+        if tokens >= _SMALLEST_PREFILL_TILE:
+            fits = plan.shared_bytes <= shared_limit(problem.architecture)
+            yield plan if fits else replace(plan, stages=3)
+
+
+def _fits_float8(problem: Problem) -> bool:
+    return problem.scheme == "w4a4" and problem.spread == ScaleSpread.FITS_FLOAT8
 
 
 def _token_tiles(tokens: int) -> Iterable[int]:

@@ -19,6 +19,7 @@ CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 CU_TENSOR_MAP_DATA_TYPE_UINT8 = 0
 CU_TENSOR_MAP_INTERLEAVE_NONE = 0
+CU_TENSOR_MAP_SWIZZLE_64B = 2
 CU_TENSOR_MAP_SWIZZLE_128B = 3
 CU_TENSOR_MAP_L2_PROMOTION_L2_128B = 2
 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE = 0
@@ -121,8 +122,10 @@ def allocate(size: int, stream: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def tensor_map(device_index: int, address: int, rows: int, row_bytes: int, box_rows: int) -> bytes:
-    """Describe a byte matrix to Hopper's copy engine, in swizzled boxes 128 bytes wide.
+def tensor_map(
+    device_index: int, address: int, rows: int, row_bytes: int, box_rows: int, box_bytes: int
+) -> bytes:
+    """Describe a byte matrix to Hopper's copy engine, in swizzled boxes 64 or 128 bytes wide.
 
     The result holds only these numbers, so it stays valid whichever tensor has the address next.
     """
@@ -137,10 +140,10 @@ def tensor_map(device_index: int, address: int, rows: int, row_bytes: int, box_r
         ctypes.c_void_p(address),
         struct.pack("2Q", row_bytes, rows),
         struct.pack("Q", row_bytes),
-        struct.pack("2I", 128, box_rows),
+        struct.pack("2I", box_bytes, box_rows),
         struct.pack("2I", 1, 1),
         CU_TENSOR_MAP_INTERLEAVE_NONE,
-        CU_TENSOR_MAP_SWIZZLE_128B,
+        {64: CU_TENSOR_MAP_SWIZZLE_64B, 128: CU_TENSOR_MAP_SWIZZLE_128B}[box_bytes],
         CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

@@ -29,7 +29,7 @@ struct Call {
   u8* staged;           // x as stage.cu leaves it
   float* token_scales;  // what stage.cu divided each token by
   int tokens;
-  int tile_tokens;  // that a tile of gemm.cu really takes: TOKENS or fewer
+  int tile_tokens;  // that a tile really takes: TOKENS or fewer
   int n, k;
   Type bias_type;
   int split_steps;     // steps in each of the ranges that K is cut into

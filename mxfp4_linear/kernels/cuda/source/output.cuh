@@ -24,6 +24,11 @@ struct alignas(16) RowTerms {
   __device__ float finish(float sum, float token_scale) const {
     return __fmaf_rn(sum * inner_factor * token_scale, outer_factor, bias);
   }
+
+  __device__ RowTerms of_lane(int lane) const {
+    return {__shfl_sync(ALL_LANES, inner_factor, lane), __shfl_sync(ALL_LANES, outer_factor, lane),
+            __shfl_sync(ALL_LANES, bias, lane)};
+  }
 };
 
 // Each lane loads what one of the warp's rows needs, early, to hide the latency.
@@ -35,19 +40,22 @@ class RowSetup {
     bias = load_bias(call, row);
   }
 
+  __device__ int own_level_offset() const { return level_offset(range & 255); }
+
   __device__ void level_offsets(int (&offsets)[QUAD_ROWS]) const {
 #pragma unroll
     for (int index = 0; index < QUAD_ROWS; ++index) {
-      offsets[index] =
-          __shfl_sync(ALL_LANES, level_offset(range & 255), quad_id() * QUAD_ROWS + index);
+      offsets[index] = __shfl_sync(ALL_LANES, own_level_offset(), quad_id() * QUAD_ROWS + index);
     }
   }
 
-  __device__ void publish(RowTerms* warp_terms) const {
+  __device__ RowTerms terms() const {
     const int exponent = row_exponent(range & 255), inner = max(min(exponent, 64), -64);
-    if (lane_id() < WARP_ROWS) {
-      warp_terms[lane_id()] = {power_of_two(inner), power_of_two(exponent - inner), bias};
-    }
+    return {power_of_two(inner), power_of_two(exponent - inner), bias};
+  }
+
+  __device__ void publish(RowTerms* warp_terms) const {
+    if (lane_id() < WARP_ROWS) warp_terms[lane_id()] = terms();
   }
 
   // A bit for each of the warp's rows that the operand type cannot hold.

@@ -1,4 +1,4 @@
-// Prepares x once for all blocks of gemm.cu: rotates it, rounds it, and writes the operand type.
+// Prepares x once for gemm.cu or prefill.cu: rotates it, rounds it, and writes the operand type.
 // A block of threads takes one token, and a thread takes a block of 32 elements at a time.
 #include "activations.cuh"
 
@@ -101,7 +101,7 @@ __device__ inline void stage_float8(const Call& call, int token) {
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS)
     mxfp4_stage(const __grid_constant__ Call call) {
-  // In this order, so that gemm.cu may read the weights before it waits for this kernel.
+  // In this order, so that the next kernel may read the weights before it waits for this kernel.
   await_previous_kernel();
   let_next_kernel_start();
   if constexpr (OPERAND_TYPE == Type::float8) {

@@ -1,4 +1,4 @@
-// How the two matrix kernels divide their work. plans.py chooses the settings:
+// How the matrix kernels divide their work. plans.py chooses the settings:
 //
 //   TOKENS     in a block's tile             TILES    of 16 weight rows, for each warp
 //   ROW_WARPS  that take different rows      K_WARPS  that take the same rows and divide K

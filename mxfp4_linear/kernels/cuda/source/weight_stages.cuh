@@ -1,0 +1,68 @@
+// prefill.cu's weights: read from global memory, decoded to float8 and left in shared memory as the
+// left operand of `wgmma`. A lane takes one row.
+#pragma once
+#include "input_ring.cuh"
+#include "weight_ring.cuh"
+
+// One step of a warp's rows, still packed.
+struct PackedStep {
+  uint4 codes[4];
+  u32 scales[4];
+
+  __device__ PackedStep(const WeightSource& source, u32 step) {
+    const u32 tile = lane_id() / 16, row = lane_id() % 16;
+    const u8* own_codes = source.codes + (tile * source.tile_bytes + row * 16);
+    const u8* own_scales = source.scales + (row * 4 + tile);
+    own_codes += step * TILE_STEP_BYTES;
+    own_scales += step / 2 * SCALE_TILE_BYTES + step % 2 * 2;
+#pragma unroll
+    for (int block = 0; block < 4; ++block) {
+      scales[block] = own_scales[block * 64];
+      codes[block] = __ldcg(reinterpret_cast<const uint4*>(own_codes + block * 256));
+    }
+  }
+};
+
+// A stage is ROWS lines of 128 bytes, swizzled like x, and shares its barriers with the stage of x.
+// One instruction takes 64 lines, 16 for each warp, so a warp's two tiles lie 64 lines apart.
+class WeightStages {
+ public:
+  static constexpr int BYTES = ROWS * STEP;
+
+  // `address` is aligned to 1024 bytes.
+  __device__ explicit WeightStages(u32 address) : address(address) {}
+
+  // The four blocks are interleaved a word at a time, as stage.cu leaves x.
+  __device__ void write(u32 round, int row_warp, const PackedStep& packed, int offset,
+                        const uint2* magnitude_table) const {
+    const u32 line = lane_id() / 16 * 64 + row_warp * 16 + lane_id() % 16;
+    const u32 start = at(round) + line * STEP + line % 8 * 16;
+    uint2 magnitudes[4];
+#pragma unroll
+    for (int block = 0; block < 4; ++block) {
+      magnitudes[block] = magnitude_table[block_level(packed.scales[block], offset)];
+    }
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+      uint2 bytes[4];
+#pragma unroll
+      for (int block = 0; block < 4; ++block) {
+        bytes[block] = decode_float8(word_of(packed.codes[block], word), magnitudes[block]);
+      }
+      shared_at<uint4>(start ^ word * 32) = {bytes[0].x, bytes[1].x, bytes[2].x, bytes[3].x};
+      shared_at<uint4>(start ^ word * 32 + 16) = {bytes[0].y, bytes[1].y, bytes[2].y, bytes[3].y};
+    }
+    publish_to_async_readers();
+    __syncwarp();
+  }
+
+  // Returns the matrix descriptor of what one instruction takes: 32 bytes of each row.
+  __device__ u64 slice(u32 round, int index, int tile) const {
+    return InputRing::slice(descriptor_address(at(round)), index, tile * 64);
+  }
+
+ private:
+  __device__ u32 at(u32 round) const { return address + round % STAGES * BYTES; }
+
+  const u32 address;
+};
