@@ -24,11 +24,12 @@ from mxfp4_linear.weights.packed import PackedWeight
 SHAPES = [
     *((4096, 4096), (2880, 512), (2112, 7168), (6144, 4096), (28672, 4096), (4096, 14336)),
     *((7168, 2048), (1024, 4096), (4608, 3584), (3584, 18944), (10240, 8192), (4096, 512)),
+    *((6656, 17920), (5376, 21504)),
 ]
 TOKENS = (4096, 2048, 1024, 704, 448, 256, 160, 128, 96, 64, 48, 32, 16, 8, 4, 1)
 PLANS_TO_TIME = 18  # for each problem, the best by today's estimate
 RECORDED_FIELDS = ("scheme", "tokens", "n", "k", "rotate")
-FAMILIES = ("DECODE", "GEMM_16_BITS", "GEMM_FLOAT8", "PREFILL")
+FAMILIES = ("DECODE", "GEMM_16_BITS", "GEMM_FLOAT8", "PREFILL", "GATHERED")
 
 DEVICE = torch.device("cuda", 0)
 

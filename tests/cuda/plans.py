@@ -9,7 +9,9 @@ from mxfp4_linear.kernels import cuda
 from mxfp4_linear.kernels.problem import TOKEN_BUCKETS, Problem
 from mxfp4_linear.weights.packed import ScaleSpread
 
-SHAPES = sorted({(n, k) for _, n, k in (*CONTEST, *LLAMA_3_8B)} | {(576, 1536), (128256, 4096)})
+SHAPES = sorted(
+    {(n, k) for _, n, k in (*CONTEST, *LLAMA_3_8B)} | {(576, 1536), (128256, 4096), (5120, 25600)}
+)
 # Each operand type, with and without a pass over x first.
 FLAVOURS = {
     "w4a16": {"scheme": "w4a16"},

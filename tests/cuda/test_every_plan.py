@@ -1,5 +1,6 @@
 """Every tiling that dispatch chooses, forced onto a small ragged shape on the GPU."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 from mxfp4_linear.kernels import cuda
 from mxfp4_linear.kernels.cuda import launch
-from mxfp4_linear.kernels.cuda.plans import DecodePlan, PrefillPlan
+from mxfp4_linear.kernels.cuda.plans import DecodePlan, GatheredPlan, PrefillPlan
 from mxfp4_linear.kernels.problem import H100, Problem, architecture_of
 from mxfp4_linear.weights.packed import PackedWeight
 from tests import oracle
@@ -25,6 +26,7 @@ def needs_hopper():
 
 
 def check(problem, plan, tokens, n, k=K):
+    k = next(k for k in itertools.count(k, 128) if plan.split(k).count == plan.k_parts)
     packed, scales = oracle.random_weight(n, k, device=DEVICE)
     x = oracle.random_input(tokens, k, problem.dtype, device=DEVICE)
     # A row and a token that no operand type holds, so that the repair runs too.
@@ -92,3 +94,12 @@ def test_the_prefill_kernel_takes_any_shape(tokens, n, k, dtype, rotate):
 def test_a_slab_of_the_prefill_kernel_stores_only_its_own_tokens(monkeypatch):
     monkeypatch.setattr(launch, "SCRATCH_BYTES", 1 << 20)
     check(PREFILL, cuda.plan(PREFILL), tokens=1000, n=296)
+
+
+@pytest.mark.parametrize(("tokens", "n"), [(1, 1), (17, 33), (100, 301), (250, 640)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sums_gathered_from_scratch_memory_take_any_shape(tokens, n, dtype):
+    problem = Problem(H100, "w4a16", 112, 5120, 25600, dtype)
+    plan = cuda.plan(problem)
+    assert isinstance(plan, GatheredPlan)
+    check(problem, plan, tokens, n)

@@ -23,7 +23,7 @@ def record(monkeypatch):
 
     def load(program, problem, device_index):
         def bind(stream, blocks, threads, shared, overlap, call, *maps):
-            calls = [] if program.name == "mxfp4_stage" else record.calls
+            calls = [] if program.name in ("mxfp4_stage", "mxfp4_gather") else record.calls
             return lambda: calls.append(launch._CALL.unpack(call))
 
         return SimpleNamespace(bind=bind)

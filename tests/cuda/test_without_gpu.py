@@ -9,7 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mxfp4_linear.kernels import cuda
-from mxfp4_linear.kernels.cuda.plans import DecodePlan, PrefillPlan, WgmmaPlan, shared_limit
+from mxfp4_linear.kernels.cuda.launch import SCRATCH_BYTES
+from mxfp4_linear.kernels.cuda.plans import (
+    DecodePlan,
+    GatheredPlan,
+    PrefillPlan,
+    WgmmaPlan,
+    shared_limit,
+)
 from mxfp4_linear.kernels.cuda.programs import programs_for
 from mxfp4_linear.kernels.cuda.rules import ranked_plans
 from mxfp4_linear.kernels.dispatch import choose_plan
@@ -42,6 +49,9 @@ def test_every_plan_fits_the_card_and_covers_k_once(architecture, flavour, token
         assert [part.start for part in ranges] + [problem.k] == [0] + [part.stop for part in ranges]
         assert plan.shared_bytes <= shared_limit(architecture)
         assert 1 <= plan.warps <= 32
+        if isinstance(plan, GatheredPlan):
+            assert flavour == "w4a16"
+            assert plan.splits * tokens * (n + 31) * 4 <= SCRATCH_BYTES
         if isinstance(plan, PrefillPlan):
             assert n % 8 == 0
             assert (problem.scheme, problem.spread) == ("w4a4", ScaleSpread.FITS_FLOAT8)
@@ -74,7 +84,7 @@ def test_each_path_takes_only_what_it_holds_exactly(changes, backend, float8):
 def test_no_plan_needs_a_fortieth_cluster_of_three(scheme, tokens):
     """5120 rows are 40 tiles of 128, and an H100 would run the last alone, doubling the time."""
     plan = cuda.plan(Problem(H100, scheme, tokens, 5120, 13824))
-    assert plan.splits != 3 or plan.tile_count(tokens, 5120) <= 39
+    assert plan.splits != 3 or isinstance(plan, GatheredPlan) or plan.tile_count(tokens, 5120) <= 39
 
 
 def assert_compiles_cleanly(problem, plan):
@@ -94,6 +104,14 @@ def test_hopper_kernels_compile_cleanly(flavour, tokens):
     problem = Problem(H100, tokens=tokens, n=4096, k=4096, **FLAVOURS[flavour])
     plan = cuda.plan(problem)
     assert tokens <= 32 or isinstance(plan, WgmmaPlan)
+    assert_compiles_cleanly(problem, plan)
+
+
+def test_splits_leave_their_clusters_where_those_would_idle_much_of_the_card():
+    problem = Problem(H100, "w4a16", 112, 6144, 16384)
+    plan = cuda.plan(problem)
+    assert isinstance(plan, GatheredPlan)
+    assert 120 <= plan.tile_count(112, 6144) * plan.splits <= 132
     assert_compiles_cleanly(problem, plan)
 
 

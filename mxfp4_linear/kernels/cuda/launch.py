@@ -10,6 +10,7 @@ from mxfp4_linear.kernels.cuda.plans import (
     STEP,
     CudaPlan,
     DecodePlan,
+    GatheredPlan,
     PrefillPlan,
     WgmmaPlan,
     multiplies_float8,
@@ -24,13 +25,15 @@ from mxfp4_linear.kernels.runtime.driver import current_stream
 from mxfp4_linear.weights.layout import ceil_div, round_up
 from mxfp4_linear.weights.packed import PackedWeight
 
-# The most that a call allocates for its prepared input. More tokens run in several slabs.
+# The most that a call allocates for its prepared input. More tokens run in several slabs. The sums
+# for gather.cu take less, since they are at most one tile for each multiprocessor.
 SCRATCH_BYTES = 64 << 20
 
 _CALL = struct.Struct("8P 8i")  # Call, in source/call.cuh
 _TYPE_NUMBERS = {None: 0, torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 _STAGE_THREADS = 1024
 _TOKEN_SCALE_BYTES = 4
+_SUM_BYTES = 4
 _REMEMBERED_CALLS = 256  # for each launcher, which all layers of one shape share
 
 _loaded: dict[tuple[int, str], nvidia.Kernel] = {}
@@ -41,10 +44,14 @@ class CudaLauncher:
         self._problem, self._plan = problem, plan
         self._device_index = torch.cuda.current_device() if device.index is None else device.index
         self._numbers = _layer_numbers(problem, plan)
-        *stages, self._matrix_kernel = (
-            _load(program, problem, self._device_index) for program in programs_for(problem, plan)
-        )
-        self._stage = stages[0] if stages else None
+        kernels = {
+            program.name: _load(program, problem, self._device_index)
+            for program in programs_for(problem, plan)
+        }
+        self._stage = kernels.pop("mxfp4_stage", None)
+        self._gather = kernels.pop("mxfp4_gather", None)
+        (self._matrix_kernel,) = kernels.values()
+        self._needs_scratch = bool(self._stage or self._gather)
         self._row_bytes = round_up(problem.k, STEP) if multiplies_float8(plan) else 2 * problem.k
         self._shared_bytes = _reserved_bytes(problem, plan)
         # PyTorch hands out the same addresses step after step, so most calls pack nothing.
@@ -56,7 +63,7 @@ class CudaLauncher:
     ) -> torch.Tensor:
         tokens, stream = x.shape[0], current_stream(self._device_index)
         y = x.new_empty(tokens, weight.n)
-        scratch = nvidia.allocate(self._scratch_bytes(tokens), stream) if self._stage else 0
+        scratch = nvidia.allocate(self._scratch_bytes(tokens), stream) if self._needs_scratch else 0
         try:
             for launch in self._launches(
                 stream,
@@ -86,7 +93,9 @@ class CudaLauncher:
         return min(ceil_div(tiles, ceil_div(tiles, tiles_that_fit)) * tile, tokens)
 
     def _count_scratch_bytes(self, tokens: int) -> int:
-        """A slab's rows, then its scales, and a tile more of those for gemm.cu to read past."""
+        if self._gather:
+            return self._plan.splits * tokens * round_up(self._problem.n, 32) * _SUM_BYTES
+        # A slab's rows, then its scales, and a tile more of those for gemm.cu to read past.
         slab = self._slab_tokens(tokens)
         return slab * self._row_bytes + (slab + self._plan.tokens) * _TOKEN_SCALE_BYTES
 
@@ -105,7 +114,7 @@ class CudaLauncher:
                 threads = min(round_up(problem.k // 32, 32), _STAGE_THREADS)
                 launches += [self._stage.bind(stream, count, threads, 0, plan.overlap, *arguments)]
             if isinstance(plan, WgmmaPlan):
-                matrix = (scratch or inputs, count, self._row_bytes)
+                matrix = (scratch if self._stage else inputs, count, self._row_bytes)
                 arguments.append(nvidia.tensor_map(self._device_index, *matrix, tile_tokens, 128))
             if isinstance(plan, PrefillPlan):
                 matrix, warp_box = (outputs, count, 2 * problem.n), (tile_tokens // 2, 64)
@@ -113,6 +122,10 @@ class CudaLauncher:
             shape = (self._blocks(count), 32 * plan.warps, self._shared_bytes)
             overlap = plan.overlap or self._stage is not None
             launches += [self._matrix_kernel.bind(stream, *shape, overlap, *arguments)]
+            if self._gather:
+                assert isinstance(plan, GatheredPlan)
+                shape = (plan.gather_blocks(count, problem.n), 32 * plan.gather_warps, 0)
+                launches += [self._gather.bind(stream, *shape, True, arguments[0])]
         return launches
 
     def _blocks(self, tokens: int) -> int:

@@ -24,7 +24,7 @@ class CudaPlan(Plan, ABC):
     tiles: int  # of 16 rows, for each warp
     row_warps: int
     k_warps: int  # warps that share rows and divide K
-    splits: int  # blocks in a cluster, which divide K
+    splits: int  # blocks that divide K
     depth: int  # steps of weights that each warp has in flight
     prefetch: int  # steps of weights that each warp pulls into L2 while the previous kernel ends
     overlap: bool  # whether it may start before the previous kernel ends
@@ -60,6 +60,10 @@ class CudaPlan(Plan, ABC):
     def tile_tokens(self, tokens: int) -> int:
         """Return the height of the tiles of a call, which share its tokens evenly."""
         return ceil_div(tokens, ceil_div(tokens, self.tokens))
+
+    def resident_tiles(self, architecture: Architecture) -> int:
+        """Return how many tiles are in progress at once, with a multiprocessor for each block."""
+        return resident_clusters(architecture, self.splits)
 
     def tile_count(self, tokens: int, n: int) -> int:
         return ceil_div(tokens, self.tokens) * ceil_div(n, self.rows)
@@ -118,6 +122,23 @@ class GemmPlan(WgmmaPlan):
         inputs = self.k_warps * self.stages * self.tokens * STEP * self.operand_bytes
         partial_sums = self.partial_sum_bytes if self.k_parts > 1 else 0
         return header + max(inputs + self.warps * self.ring_bytes, partial_sums)
+
+
+@dataclass(frozen=True)
+class GatheredPlan(GemmPlan):
+    """source/gemm.cu with splits that meet in scratch memory, and then source/gather.cu.
+
+    That costs a launch, but can use the multiprocessors that clusters would leave idle.
+    """
+
+    gather_tokens: int  # that one block of gather.cu takes
+    gather_warps: int  # of 32 rows each
+
+    def resident_tiles(self, architecture: Architecture) -> int:
+        return architecture.compute_units // self.splits
+
+    def gather_blocks(self, tokens: int, n: int) -> int:
+        return ceil_div(tokens, self.gather_tokens) * ceil_div(n, 32 * self.gather_warps)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import torch
 from mxfp4_linear.kernels.cuda.plans import (
     CudaPlan,
     DecodePlan,
+    GatheredPlan,
     PrefillPlan,
     WgmmaPlan,
     multiplies_float8,
@@ -60,11 +61,19 @@ def programs_for(problem: Problem, plan: CudaPlan) -> list[Program]:
         blocks = 2 if shares_a_unit(problem, plan) else 1
         return [_program("decode", problem, tiling | {"MIN_BLOCKS": blocks})]
     assert isinstance(plan, WgmmaPlan)
-    staged = transforms_input(problem)
-    settings = tiling | {"SPAN": plan.span, "STAGES": plan.stages, "STAGED": staged}
+    staged, gathered = transforms_input(problem), isinstance(plan, GatheredPlan)
+    settings = tiling | {
+        "SPAN": plan.span,
+        "STAGES": plan.stages,
+        "STAGED": staged,
+        "GATHERED": gathered,
+    }
     is_prefill = isinstance(plan, PrefillPlan)
     header = _wgmma_header(plan.span, operand, weights_in_registers=not is_prefill)
     gemm = _program("prefill" if is_prefill else "gemm", problem, settings, {"wgmma.h": header})
+    if isinstance(plan, GatheredPlan):
+        shape = {"TOKENS": plan.gather_tokens, "TILES": 2, "ROW_WARPS": plan.gather_warps}
+        return [gemm, _program("gather", problem, tiling | shape | {"K_WARPS": 1, "DEPTH": 1})]
     return [_program("stage", problem, common), gemm] if staged else [gemm]
 
 
@@ -104,7 +113,7 @@ def _settings_header(settings: dict[str, int | str]) -> str:
         for name, value in settings.items()
     ]
     splits = settings.get("SPLITS", 1)
-    cluster = "" if splits == 1 else f"__cluster_dims__({splits})"
+    cluster = "" if splits == 1 or settings.get("GATHERED") else f"__cluster_dims__({splits})"
     return "\n".join([*lines, f"#define CLUSTER_SHAPE {cluster}", ""])
 
 

@@ -13,6 +13,7 @@ from mxfp4_linear.kernels.cuda.plans import (
     STEP,
     CudaPlan,
     DecodePlan,
+    GatheredPlan,
     GemmPlan,
     PrefillPlan,
     multiplies_float16,
@@ -30,6 +31,8 @@ _CAPABILITIES = (80, 86, 87, 89, 90)
 _HOPPER = 90
 _REGISTERS_PER_UNIT = 65536
 _TOKEN_TILES = (16, 24, *range(32, 257, 16))
+_MOST_GATHERED_TOKENS = 1024
+_MOST_GATHERED_SPLITS = 8
 _SMALLEST_PREFILL_TILE = 128  # with fewer tokens, the multiplying warps wait for the decoding
 # (tiles for each warp, row warps, K warps)
 _GEMM_WARPS = (
@@ -112,25 +115,38 @@ def _decode_plans(problem: Problem) -> Iterator[DecodePlan]:
 def _gemm_plans(problem: Problem) -> Iterator[GemmPlan]:
     if problem.architecture.capability != _HOPPER or problem.tokens < _TOKEN_TILES[0]:
         return
-    for tokens, (tiles, row_warps, k_warps), splits in itertools.product(
-        _token_tiles(problem.tokens), _GEMM_WARPS, _split_counts(problem)
+    for tokens, (tiles, row_warps, k_warps) in itertools.product(
+        _token_tiles(problem.tokens), _GEMM_WARPS
     ):
-        plans = (
-            GemmPlan(
-                tokens=tokens,
-                tiles=tiles,
-                row_warps=row_warps,
-                k_warps=k_warps,
-                splits=splits,
-                depth=depth,
-                prefetch=4,
-                overlap=True,
-                stages=stages,
-                float8=_fits_float8(problem),
-            )
-            for depth, stages in _QUEUE_LENGTHS
+        tiling = GemmPlan(
+            tokens=tokens,
+            tiles=tiles,
+            row_warps=row_warps,
+            k_warps=k_warps,
+            splits=1,
+            depth=0,
+            prefetch=4,
+            overlap=True,
+            stages=0,
+            float8=_fits_float8(problem),
         )
-        yield from itertools.islice((plan for plan in plans if _fits(problem, plan)), 1)
+        for divided in _divisions_of_k(problem, tiling):
+            plans = (
+                replace(divided, depth=depth, stages=stages) for depth, stages in _QUEUE_LENGTHS
+            )
+            yield from itertools.islice((plan for plan in plans if _fits(problem, plan)), 1)
+
+
+def _divisions_of_k(problem: Problem, plan: GemmPlan) -> Iterator[GemmPlan]:
+    yield from (replace(plan, splits=splits) for splits in _split_counts(problem))
+    # After a pass over x, a third launch would cost the host too much.
+    if transforms_input(problem) or problem.tokens > _MOST_GATHERED_TOKENS:
+        return
+    tiles = plan.tile_count(problem.tokens, problem.n)
+    most = min(problem.architecture.compute_units // tiles, _MOST_GATHERED_SPLITS)
+    gathered = GatheredPlan(**vars(plan), gather_tokens=16, gather_warps=4)
+    # K may not divide into the most. Two splits gain nothing, since clusters of two fit anywhere.
+    yield from (replace(gathered, splits=splits) for splits in (most, most - 1) if splits > 2)
 
 
 def _prefill_plans(problem: Problem) -> Iterator[PrefillPlan]:
@@ -174,5 +190,5 @@ def _fits(problem: Problem, plan: GemmPlan) -> bool:
         registers <= min(_REGISTERS_PER_UNIT // (32 * plan.warps), 255)
         and plan.shared_bytes <= shared_limit(problem.architecture)
         and plan.split(problem.k).count == plan.k_parts
-        and (plan.k_parts == 1 or tiles <= resident_clusters(problem.architecture, plan.splits))
+        and (plan.k_parts == 1 or tiles <= plan.resident_tiles(problem.architecture))
     )

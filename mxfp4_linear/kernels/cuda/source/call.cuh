@@ -26,7 +26,7 @@ struct Call {
   const u16* row_ranges;  // low byte: the row's top scale; high byte: its ScaleSpread
   const void* bias;
   u16* y;
-  u8* staged;           // x as stage.cu leaves it
+  u8* scratch;          // x as stage.cu leaves it, or the sums for gather.cu
   float* token_scales;  // what stage.cu divided each token by
   int tokens;
   int tile_tokens;  // that a tile really takes: TOKENS or fewer

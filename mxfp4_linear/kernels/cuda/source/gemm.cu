@@ -2,11 +2,11 @@
 //
 // Each warp streams and decodes its own rows, and ROW_WARPS of them share a tile of TOKENS tokens.
 // Blocks are persistent, and both queues run ahead across tiles. Where tiles are too few to fill
-// the card, a block takes one tile and K is divided: among K_WARPS teams of warps, and among the
-// SPLITS blocks of a cluster.
+// the card, a block takes one tile and K is divided: among K_WARPS teams of warps, and among
+// SPLITS blocks.
 //
 // Settings beyond tiling.cuh's: STAGES (steps of x in shared memory), STAGED (stage.cu has run just
-// before) and SPAN (tokens in one instruction).
+// before), GATHERED (gather.cu runs next) and SPAN (tokens in one instruction).
 #include "gemm_step.cuh"
 #include "repair.cuh"
 
@@ -72,6 +72,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_SHAPE
     cursor.next_tile(call);
     if (cursor.is_live()) setup = RowSetup(call, cursor.first_row + warp_row);
     const int tokens = min(call.tile_tokens, call.tokens - first_token);
+    if constexpr (GATHERED) {
+      __syncthreads();
+      const PartialSums partials(shared_address(shared.input_stages), tokens);
+      partials.write(sums, team, warp_row);
+      partials.scatter(call, first_token, first_row - warp_row);
+      return;
+    }
     bool repairing = needs_repair(call, unfit_rows, first_token, tokens);
     if constexpr (!DIVIDES_K) {
       store_sums(call, sums, first_token, tokens, first_row, shared.terms + warp_row);

@@ -5,7 +5,7 @@
 constexpr int MAX_THREADS = 1024;
 
 __device__ inline void stage_16_bits(const Call& call, int token) {
-  uint4* staged = reinterpret_cast<uint4*>(call.staged + u64(token) * call.k * 2);
+  uint4* staged = reinterpret_cast<uint4*>(call.scratch + u64(token) * call.k * 2);
   for (int index = threadIdx.x; index < call.k / BLOCK; index += blockDim.x) {
     ActivationBlock block;
     block.load(call, token, index);
@@ -90,7 +90,7 @@ __device__ inline void stage_float8(const Call& call, int token) {
   }
   if (index >= blocks) return;
   const float factor = power_of_two(127 + TOP_EXPONENT - top);
-  uint4* staged = reinterpret_cast<uint4*>(call.staged + u64(token) * blocks * BLOCK);
+  uint4* staged = reinterpret_cast<uint4*>(call.scratch + u64(token) * blocks * BLOCK);
   for (;;) {
     store_interleaved(staged + index / 4 * 8, block, factor);
     if ((index -= blockDim.x) < 0) break;
