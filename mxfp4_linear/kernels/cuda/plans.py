@@ -162,8 +162,8 @@ class PrefillPlan(WgmmaPlan):
 
     @property
     def shared_bytes(self) -> int:
-        stage = (self.tokens + self.rows) * STEP + 16
-        return self.stages * stage + self.tokens * self.rows * 2 + 128
+        inputs, weights = self.stages * (self.tokens * STEP + 16), 4 * self.rows * STEP
+        return inputs + weights + self.tokens * self.rows * 2 + 128
 
     def tile_tokens(self, tokens: int) -> int:
         """The second warpgroup's tokens must start at a multiple of eight."""

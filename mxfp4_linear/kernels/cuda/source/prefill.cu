@@ -5,7 +5,7 @@
 // warpgroups multiply, each for half of the tokens. Two more decode, taking alternate steps of K:
 // one alone cannot keep up.
 //
-// Settings beyond tiling.cuh's: STAGES (steps in shared memory) and SPAN (half of TOKENS).
+// Settings beyond tiling.cuh's: STAGES (steps of x in shared memory) and SPAN (half of TOKENS).
 #include "output_box.cuh"
 #include "repair.cuh"
 #include "tile_walk.cuh"
@@ -20,7 +20,7 @@ constexpr int DECODING_REGISTERS = 48, MULTIPLYING_REGISTERS = 208;
 
 struct SharedMemory {
   u8 input_stages[STAGES][STAGE_BYTES];
-  u8 weight_stages[STAGES][WeightStages::BYTES];
+  u8 weight_stages[WeightStages::COUNT][WeightStages::BYTES];
   u8 output_boxes[ROLE_WARPS][OutputBox::BYTES];
   uint2 magnitude_table[16];
   u64 barriers[2 * STAGES];

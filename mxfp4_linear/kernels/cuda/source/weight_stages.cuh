@@ -23,11 +23,14 @@ struct PackedStep {
   }
 };
 
-// A stage is ROWS lines of 128 bytes, swizzled like x, and shares its barriers with the stage of x.
-// One instruction takes 64 lines, 16 for each warp, so a warp's two tiles lie 64 lines apart.
+// A stage is ROWS lines of 128 bytes, swizzled like x, and is guarded by the barriers of its step's
+// x. One instruction takes 64 lines, 16 for each warp, so a warp's two tiles lie 64 lines apart.
 class WeightStages {
  public:
-  static constexpr int BYTES = ROWS * STEP;
+  // An even count keeps each stage to one warpgroup. With two writers, racecheck cannot follow the
+  // order between them, which runs through the readers.
+  static constexpr int COUNT = 4, BYTES = ROWS * STEP;
+  static_assert(COUNT >= STAGES);
 
   // `address` is aligned to 1024 bytes.
   __device__ explicit WeightStages(u32 address) : address(address) {}
@@ -62,7 +65,7 @@ class WeightStages {
   }
 
  private:
-  __device__ u32 at(u32 round) const { return address + round % STAGES * BYTES; }
+  __device__ u32 at(u32 round) const { return address + round % COUNT * BYTES; }
 
   const u32 address;
 };
