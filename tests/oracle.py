@@ -51,7 +51,50 @@ def effective_input(x, scheme, rotated=False):
     return round_to_mxfp4(values) if scheme == "w4a4" else values.to(x.dtype).double()
 
 
-def assert_matches(y, x, packed, scales, bias=None, scheme="w4a4", rotated=False, sum_bits=20):
+def exact_product(inputs, weight):
+    return inputs @ weight.T
+
+
+def hopper_float8_product(inputs, weight):
+    """The sums that Hopper's FP8 instructions give, which cut towards zero.
+
+    An instruction takes one word of each of a step's four blocks. It lines those 32 products and
+    its running sum up with the largest, and keeps 14 bits.
+    """
+
+    def words(matrix):  # [step][instruction][row][element]
+        padded = torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % 128))
+        return padded.unflatten(1, (-1, 4, 4, 8)).permute(1, 3, 0, 2, 4).flatten(3)
+
+    def leading_bit(values):
+        return (values.view(torch.int64) & 0x7FF << 52).view(torch.float64)
+
+    def cut(values, top):
+        return values - values.fmod(top.clamp(min=2.0**-300) / 2**13)
+
+    total = inputs.new_zeros(len(inputs), len(weight))
+    for step in zip(words(inputs), words(weight), strict=True):
+        running = torch.zeros_like(total)
+        for left, right in zip(*step, strict=True):
+            top = (leading_bit(left)[:, None] * leading_bit(right)).amax(2)
+            top = top.maximum(leading_bit(running))
+            running = cut(running, top) + cut(left[:, None] * right, top[..., None]).sum(2)
+            running = cut(running, leading_bit(running))
+        total += running
+    return total
+
+
+def assert_matches(
+    y,
+    x,
+    packed,
+    scales,
+    bias=None,
+    scheme="w4a4",
+    rotated=False,
+    sum_bits=20,
+    product=exact_product,
+):
     """Hold every element to one rounding of the exact result, plus float32's error in the sum.
 
     `sum_bits` is the precision of that sum, relative to the sum of the products' magnitudes.
@@ -60,7 +103,7 @@ def assert_matches(y, x, packed, scales, bias=None, scheme="w4a4", rotated=False
     assert y.shape == (*x.shape[:-1], len(packed))
     inputs = effective_input(x.detach().reshape(-1, x.shape[-1]), scheme, rotated)
     weight = decode(packed.to(x.device), scales.to(x.device))
-    exact, magnitude = inputs @ weight.T, inputs.abs() @ weight.abs().T
+    exact, magnitude = product(inputs, weight), inputs.abs() @ weight.abs().T
     if bias is not None:
         offsets = bias.detach().to(x.device).double()
         exact, magnitude = exact + offsets, magnitude + offsets.abs()

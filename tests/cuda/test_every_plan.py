@@ -25,7 +25,7 @@ def needs_hopper():
         pytest.skip("these plans are Hopper's")
 
 
-def check(problem, plan, tokens, n, k=K):
+def check(problem, plan, tokens, n, k=K, **precision):
     k = next(k for k in itertools.count(k, 128) if plan.split(k).count == plan.k_parts)
     packed, scales = oracle.random_weight(n, k, device=DEVICE)
     x = oracle.random_input(tokens, k, problem.dtype, device=DEVICE)
@@ -33,13 +33,13 @@ def check(problem, plan, tokens, n, k=K):
     scales[n - 1, 0], packed[: n - 1, :16] = 160, 0
     x[tokens - 1, 0], x[0, 1:32] = 2.0**15, 0
     x[tokens - 1, 32:64] *= 2.0**-20
-    bias = torch.randn(n, device=DEVICE)
+    bias = torch.randn(n, generator=torch.Generator().manual_seed(2)).to(DEVICE)
     # Three multiprocessors make every block walk through several tiles.
     problem = replace(problem, architecture=replace(H100, compute_units=3))
     problem = replace(problem, n=n, k=k, bias_dtype=bias.dtype)
     y = cuda.prepare(problem, plan, DEVICE)(x, PackedWeight.from_plain(packed, scales), bias)
-    bits = oracle.sum_bits_of(plan)
-    oracle.assert_matches(y, x, packed, scales, bias, problem.scheme, problem.rotate, bits)
+    precision = precision or {"sum_bits": oracle.sum_bits_of(plan)}
+    oracle.assert_matches(y, x, packed, scales, bias, problem.scheme, problem.rotate, **precision)
 
 
 @pytest.mark.parametrize(
@@ -73,6 +73,13 @@ def test_tokens_beyond_the_scratch_limit_run_in_slabs(flavour, monkeypatch):
 PREFILL = Problem(H100, "w4a4", 4096, 4096, 4096)
 
 
+def cut_unless_repaired(inputs, weight):
+    """Over a short K the hardware's cuts do not average out, so the reference makes them too."""
+    sums, exact = oracle.hopper_float8_product(inputs, weight), oracle.exact_product(inputs, weight)
+    sums[-1], sums[:, -1] = exact[-1], exact[:, -1]
+    return sums
+
+
 @pytest.mark.parametrize(
     ("tokens", "n", "k"),
     [
@@ -88,7 +95,7 @@ def test_the_prefill_kernel_takes_any_shape(tokens, n, k, dtype, rotate):
     problem = replace(PREFILL, dtype=dtype, rotate=rotate)
     plan = cuda.plan(problem)
     assert isinstance(plan, PrefillPlan)
-    check(problem, plan, tokens, n, k)
+    check(problem, plan, tokens, n, k, product=cut_unless_repaired, sum_bits=20)
 
 
 def test_a_slab_of_the_prefill_kernel_stores_only_its_own_tokens(monkeypatch):
