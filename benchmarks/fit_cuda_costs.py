@@ -1,4 +1,4 @@
-"""Time the plans of the cuda backend on many shapes, and fit the weights in kernels/cuda/cost.py.
+"""Time the plans of the cuda backend on many shapes, and fit kernels/cuda/fitted.py.
 
 python benchmarks/fit_cuda_costs.py measure times.jsonl    # on a Hopper card
 python benchmarks/fit_cuda_costs.py fit times.jsonl        # prints the weights
@@ -15,7 +15,7 @@ import typer
 
 from mxfp4_linear import quantize
 from mxfp4_linear.kernels import cuda, reference, timing
-from mxfp4_linear.kernels.cuda import cost
+from mxfp4_linear.kernels.cuda import cost, fitted
 from mxfp4_linear.kernels.cuda.programs import compile_in_parallel, programs_for
 from mxfp4_linear.kernels.cuda.rules import MOST_DECODE_TOKENS, ranked_plans
 from mxfp4_linear.kernels.problem import H100, Problem
@@ -76,13 +76,15 @@ def time_plans(problem, weights):
 def fit(times: Path):
     """Minimize the time lost to wrong choices, while keeping the estimates near the truth."""
     works, families, measured, groups = read_samples(times)
-    start = torch.tensor([getattr(cost, family) for family in FAMILIES], dtype=torch.float64).log()
+    start = torch.tensor(
+        [getattr(fitted, family) for family in FAMILIES], dtype=torch.float64
+    ).log()
     logs = start.clone().requires_grad_()
     slowdown = measured[groups].where(groups >= 0, measured.max()).log()
     slowdown = slowdown - slowdown.amin(1, keepdim=True)
 
     def estimates():
-        return (cost.nanoseconds(works, cost.Costs(*logs.exp()[families].T)) / 1000).log()
+        return (cost.nanoseconds(works, fitted.Costs(*logs.exp()[families].T)) / 1000).log()
 
     optimizer = torch.optim.Adam([logs], lr=0.04)
     for _ in range(700):
@@ -100,7 +102,7 @@ def fit(times: Path):
         f"# The chosen plan is {lost.mean():.1%} slower than the best, {lost.max():.0%} at worst."
     )
     for family, values in zip(FAMILIES, logs.exp().tolist(), strict=True):
-        pairs = zip(cost.Costs._fields, values, strict=True)
+        pairs = zip(fitted.Costs._fields, values, strict=True)
         print(f"{family} = Costs({', '.join(f'{name}={value:.3g}' for name, value in pairs)})")
 
 
@@ -114,7 +116,7 @@ def read_samples(times):
                 groups[problem].append(len(works))
                 works.append(cost.work_of(problem, plan))
                 families.append(
-                    [getattr(cost, name) for name in FAMILIES].index(cost.costs_of(plan))
+                    [getattr(fitted, name) for name in FAMILIES].index(cost.costs_of(plan))
                 )
                 measured.append(row["us"])
     indices = [torch.tensor(group) for group in groups.values()]

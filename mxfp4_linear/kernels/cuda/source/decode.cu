@@ -3,6 +3,7 @@
 // The weights are the left operand of `mma`, so that the narrow side of the instruction takes the
 // tokens. A block is ROW_WARPS x K_WARPS warps, which share one copy of x in shared memory. On
 // Hopper a cluster of SPLITS blocks divides K further, which also divides the traffic for x.
+#include "partial_sums.cuh"
 #include "repair.cuh"
 
 // A single token is worth a pass too, which saves pairing its elements again in every step.

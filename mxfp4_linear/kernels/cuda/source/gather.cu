@@ -1,5 +1,6 @@
 // Finishes a call whose splits of K left their sums in scratch memory: adds them in a fixed order,
 // and stores y. A warp takes 32 rows of TOKENS tokens, and a lane four rows of every fourth token.
+#include "partial_sums.cuh"
 #include "repair.cuh"
 
 constexpr int PASSES = TOKENS / 4;

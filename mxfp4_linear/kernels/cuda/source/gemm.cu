@@ -8,6 +8,7 @@
 // Settings beyond tiling.cuh's: STAGES (steps of x in shared memory), STAGED (stage.cu has run just
 // before), GATHERED (gather.cu runs next) and SPAN (tokens in one instruction).
 #include "gemm_step.cuh"
+#include "partial_sums.cuh"
 #include "repair.cuh"
 
 // The dynamic shared memory. The partial sums of a cluster reuse the two rings.
