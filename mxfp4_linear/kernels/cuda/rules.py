@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import torch
@@ -118,35 +118,38 @@ def _gemm_plans(problem: Problem) -> Iterator[GemmPlan]:
     for tokens, (tiles, row_warps, k_warps) in itertools.product(
         _token_tiles(problem.tokens), _GEMM_WARPS
     ):
-        tiling = GemmPlan(
-            tokens=tokens,
-            tiles=tiles,
-            row_warps=row_warps,
-            k_warps=k_warps,
-            splits=1,
-            depth=0,
-            prefetch=4,
-            overlap=True,
-            stages=0,
-            float8=_fits_float8(problem),
-        )
-        for divided in _divisions_of_k(problem, tiling):
+        tile_count = ceil_div(problem.tokens, tokens) * ceil_div(problem.n, 16 * tiles * row_warps)
+        for make_plan, splits in _divisions_of_k(problem, tile_count):
             plans = (
-                replace(divided, depth=depth, stages=stages) for depth, stages in _QUEUE_LENGTHS
+                make_plan(
+                    tokens=tokens,
+                    tiles=tiles,
+                    row_warps=row_warps,
+                    k_warps=k_warps,
+                    splits=splits,
+                    depth=depth,
+                    prefetch=4,
+                    overlap=True,
+                    stages=stages,
+                    float8=_fits_float8(problem),
+                )
+                for depth, stages in _QUEUE_LENGTHS
             )
             yield from itertools.islice((plan for plan in plans if _fits(problem, plan)), 1)
 
 
-def _divisions_of_k(problem: Problem, plan: GemmPlan) -> Iterator[GemmPlan]:
-    yield from (replace(plan, splits=splits) for splits in _split_counts(problem))
+def _divisions_of_k(
+    problem: Problem, tile_count: int
+) -> Iterator[tuple[Callable[..., GemmPlan], int]]:
+    """Yield a kind of plan and its number of splits."""
+    yield from ((GemmPlan, splits) for splits in _split_counts(problem))
     # After a pass over x, a third launch would cost the host too much.
     if transforms_input(problem) or problem.tokens > _MOST_GATHERED_TOKENS:
         return
-    tiles = plan.tile_count(problem.tokens, problem.n)
-    most = min(problem.architecture.compute_units // tiles, _MOST_GATHERED_SPLITS)
-    gathered = GatheredPlan(**vars(plan), gather_tokens=16, gather_warps=4)
+    most = min(problem.architecture.compute_units // tile_count, _MOST_GATHERED_SPLITS)
+    gathered = functools.partial(GatheredPlan, gather_tokens=16, gather_warps=4)
     # K may not divide into the most. Two splits gain nothing, since clusters of two fit anywhere.
-    yield from (replace(gathered, splits=splits) for splits in (most, most - 1) if splits > 2)
+    yield from ((gathered, splits) for splits in (most, most - 1) if splits > 2)
 
 
 def _prefill_plans(problem: Problem) -> Iterator[PrefillPlan]:
