@@ -84,7 +84,10 @@ def test_each_path_takes_only_what_it_holds_exactly(changes, backend, float8):
 def test_no_plan_needs_a_fortieth_cluster_of_three(scheme, tokens):
     """5120 rows are 40 tiles of 128, and an H100 would run the last alone, doubling the time."""
     plan = cuda.plan(Problem(H100, scheme, tokens, 5120, 13824))
-    assert plan.splits != 3 or isinstance(plan, GatheredPlan) or plan.tile_count(tokens, 5120) <= 39
+    if isinstance(plan, GatheredPlan):  # in no cluster, but its blocks too must all run at once
+        assert plan.splits * plan.tile_count(tokens, 5120) <= 132
+    else:
+        assert plan.splits != 3 or plan.tile_count(tokens, 5120) <= 39
 
 
 def assert_compiles_cleanly(problem, plan):
