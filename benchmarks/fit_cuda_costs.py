@@ -35,9 +35,9 @@ LAYERS = [  # N, K
 ]
 NORMED_LAYERS = [(6144, 4096, False), (14336, 4096, True), (4864, 896, True)]  # N, K, gated
 EXPERTS = [(32, 4, 2880, 2880), (128, 8, 2048, 768), (64, 6, 2048, 1408), (8, 2, 4096, 7168)]
-TOKENS = (1, 4, 8, 16, 32, 64, 96, 128, 192, 256, 448, 1024, 4096)
+TOKENS = (1, 4, 8, 16, 32, 64, 96, 128, 192, 256, 448, 704, 1024, 4096)
 EXPERT_TOKENS = (1, 2, 4, 8, 16, 128, 512, 2048)
-PLANS_TO_TIME = 6  # of each family for each problem, the best by today's estimate
+PLANS_TO_TIME = 4  # of each family for each problem, the best by today's estimate
 DEVICE = torch.device("cuda", 0)
 
 app = typer.Typer()
@@ -71,11 +71,11 @@ def problem_of(scheme, tokens, n, k, rotate=False, norm=False, gated=False, rout
 
 def plans_to_time(problem):
     plans, seen = cuda.candidates(problem), Counter()
-    hopeless = 1.5 * cost.microseconds(problem, plans[0])
+    hopeless = 1.4 * cost.microseconds(problem, plans[0])
     for plan in plans:
         family = cost.family_of(problem, plan)
         seen[family] += 1
-        wanted = PLANS_TO_TIME * (4 if family == "few_pairs" else 1)
+        wanted = PLANS_TO_TIME * (2 if family == "few_pairs" else 1)
         if seen[family] == 1 or (
             seen[family] <= wanted and cost.microseconds(problem, plan) < hopeless
         ):

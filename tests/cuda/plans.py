@@ -29,7 +29,7 @@ FUSED = Operation(W4A8, activation=SILU, norm=True, residual=True)
 def name_of(plan):
     kind = type(plan).__name__.removesuffix("Plan").lower()
     division = "stream-k" if getattr(plan, "stream_k", False) else f"{plan.splits}splits"
-    return f"{kind}-{plan.tokens}x{plan.rows}-{plan.warps}warps-{division}"
+    return f"{kind}-{plan.tokens}x{plan.rows}-{plan.row_warps}x{plan.k_warps}warps-{division}"
 
 
 def chosen_plans(architecture, flavour, most_tokens=TOKEN_BUCKETS[-1]):

@@ -13,6 +13,7 @@ from mxfp4_linear.kernels.cuda.plans import (
     GemmPlan,
     PrefillPlan,
     ScratchSplitPlan,
+    StreamKPrefillPlan,
     WholeTokensPlan,
 )
 from mxfp4_linear.kernels.cuda.stream_plan import StreamPlan
@@ -43,7 +44,7 @@ def check(problem, plan, tokens, n, k=K, on_the_float8_grid=False, **precision):
     problem = replace(problem, n=n, k=k, bias_dtype=bias.dtype)
     if isinstance(plan, WholeTokensPlan):
         plan = replace(plan, chunk_steps=whole_token_steps(problem))
-    if isinstance(plan, StreamPlan):
+    if isinstance(plan, StreamPlan | StreamKPrefillPlan):
         plan = replace(plan, blocks=4 if tokens > plan.tokens else 11)
     run, weight = cuda.prepare(problem, plan, DEVICE), PackedWeight.from_plain(packed, scales)
     scheme, rotate = problem.operation.scheme, problem.operation.rotate
@@ -103,6 +104,9 @@ def cut_unless_repaired(inputs, weight):
     return sums
 
 
+EXACT_CUTS = {"on_the_float8_grid": True, "product": cut_unless_repaired, "sum_bits": 20}
+
+
 @pytest.mark.parametrize(
     ("tokens", "n", "k"),
     [
@@ -114,10 +118,10 @@ def cut_unless_repaired(inputs, weight):
     ],
 )
 @pytest.mark.parametrize(("dtype", "rotate"), [(torch.bfloat16, False), (torch.float16, True)])
-def test_the_prefill_kernel_takes_any_shape(tokens, n, k, dtype, rotate):
+@pytest.mark.parametrize("kind", [PrefillPlan, StreamKPrefillPlan])
+def test_the_prefill_kernel_takes_any_shape(tokens, n, k, dtype, rotate, kind):
     problem = replace(PREFILL, dtype=dtype, operation=Operation(W4A4, rotate))
-    plan = cuda.plan(problem)
-    assert isinstance(plan, PrefillPlan)
+    plan = replace(best_of_kind(problem, kind, tokens=256), prefetch=int(rotate))
     check(problem, plan, tokens, n, k, product=cut_unless_repaired, sum_bits=20)
 
 
@@ -136,8 +140,7 @@ def test_sums_from_scratch_memory_take_any_shape(tokens, n, dtype):
 @pytest.mark.parametrize("kind", [GemmPlan, PrefillPlan, StreamPlan])
 def test_w4a8_loses_only_what_the_fp8_instructions_cut(kind):
     problem = Problem(H100, Operation(W4A8), 256, 28672, 4096)
-    precision = {"product": cut_unless_repaired, "sum_bits": 20}
-    check(problem, best_of_kind(problem, kind), 130, 296, 672, on_the_float8_grid=True, **precision)
+    check(problem, best_of_kind(problem, kind), 130, 296, 672, **EXACT_CUTS)
 
 
 @pytest.mark.parametrize("flavour", ["w4a16", "w4a8"])
@@ -153,5 +156,56 @@ def test_w4a8_loses_only_what_the_fp8_instructions_cut(kind):
 def test_stream_k_takes_any_shape(flavour, tokens, n, k):
     problem = Problem(H100, tokens=64, n=57344, k=8192, **FLAVOURS[flavour])
     plan = best_of_kind(problem, StreamPlan, stream_k=True, tokens=64, tiles=1, row_warps=8)
-    exact_cuts = {"on_the_float8_grid": True, "product": cut_unless_repaired, "sum_bits": 20}
-    check(problem, plan, tokens, n, k, **(exact_cuts if plan.float8 else {}))
+    check(problem, plan, tokens, n, k, **(EXACT_CUTS if plan.float8 else {}))
+
+
+@pytest.mark.parametrize("flavour", ["w4a16", "w4a8"])
+@pytest.mark.parametrize(
+    ("tile_tokens", "row_warps", "k_warps", "splits"),
+    [(16, 4, 4, 2), (48, 4, 2, 3), (32, 8, 2, 1), (80, 12, 1, 4)],
+)
+@pytest.mark.parametrize(
+    ("tokens", "n", "k"),
+    [
+        (1, 1, 64),  # most teams have neither inputs nor outputs
+        (43, 200, 2336),  # a last chunk of one team's scales
+    ],
+)
+@pytest.mark.parametrize("prefetch", [0, 1])
+def test_teams_take_any_shape(
+    flavour, tile_tokens, row_warps, k_warps, splits, tokens, n, k, prefetch
+):
+    problem = Problem(H100, tokens=tile_tokens, n=1024, k=16384, **FLAVOURS[flavour])
+    tiling = {"tiles": 1, "row_warps": row_warps, "k_warps": k_warps, "splits": splits}
+    plan = replace(
+        best_of_kind(problem, StreamPlan, tokens=tile_tokens, **tiling), prefetch=prefetch
+    )
+    check(problem, plan, tokens, n, k, **(EXACT_CUTS if plan.float8 else {}))
+
+
+@pytest.mark.parametrize("kind", [GemmPlan, PrefillPlan, StreamPlan])
+def test_a_kernel_that_starts_early_waits_for_new_weights(kind):
+    """Ours are the only kernels here that let the next one start early, so one writes the codes."""
+    problem = Problem(H100, Operation(W4A8), 128, 256, 512)
+    writer_problem = Problem(H100, Operation(W4A16), 1, 32768, 8192)
+    run = cuda.prepare(problem, best_of_kind(problem, kind), DEVICE)
+    write = cuda.prepare(writer_problem, cuda.plan(writer_problem), DEVICE)
+    source = PackedWeight.from_plain(*oracle.random_weight(32768, 8192, device=DEVICE))
+    weight = PackedWeight.from_plain(*oracle.random_weight(256, 512, device=DEVICE))
+    x = oracle.random_input(128, 512, device=DEVICE)
+    seeds = oracle.random_input(2, 8192, device=DEVICE)
+
+    def write_and_run(seed):
+        codes = write(seed[None], source, None).view(torch.uint8).view_as(weight.codes)
+        written = PackedWeight(codes, *weight.tensors[1:], 256, 512, weight.spread)
+        return written, run(x, written, None)
+
+    write_and_run(seeds[0])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        written, y = write_and_run(seeds[0])
+    for _ in range(2):
+        seeds.copy_(seeds.flip(0))
+        graph.replay()
+        torch.cuda.synchronize()
+        assert torch.equal(y, run(x, written, None))

@@ -107,6 +107,22 @@ def test_a_call_with_no_expert_gives_zeros(kind):
     check(operation, small_plan(operation, kind), torch.full((4, 3), -1), experts=6)
 
 
+@pytest.mark.parametrize("top_k", [32, 33])
+def test_a_token_may_have_more_experts_than_a_warp_has_lanes(top_k):
+    operation, index = (
+        Operation(W4A8, activation=SILU),
+        oracle_fused.random_routing(9, 40, top_k)[0],
+    )
+    check(operation, small_plan(operation, StreamPlan), index, experts=40)
+
+
+@pytest.mark.parametrize("kind", [FewPairsPlan, StreamPlan])
+def test_an_index_is_not_cut_to_32_bits(kind):
+    operation, index = Operation(W4A8, activation=SILU), uneven_routing(4)
+    index[:, 0] += 1 << 32
+    check(operation, small_plan(operation, kind), index, experts=6)
+
+
 def test_many_experts_are_sorted_in_slabs(monkeypatch):
     monkeypatch.setattr(launch, "EXPERTS_SCRATCH_BYTES", 1 << 21)
     operation, index = Operation(W4A8, activation=SILU), oracle_fused.random_routing(700, 40, 3)[0]

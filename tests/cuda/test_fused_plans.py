@@ -7,7 +7,13 @@ import torch
 
 from mxfp4_linear.kernels import cuda
 from mxfp4_linear.kernels.cuda import launch
-from mxfp4_linear.kernels.cuda.plans import DecodePlan, GemmPlan, PrefillPlan, WholeTokensPlan
+from mxfp4_linear.kernels.cuda.plans import (
+    DecodePlan,
+    GemmPlan,
+    PrefillPlan,
+    StreamKPrefillPlan,
+    WholeTokensPlan,
+)
 from mxfp4_linear.kernels.cuda.stream_plan import StreamPlan
 from mxfp4_linear.kernels.hardware import H100
 from mxfp4_linear.kernels.problem import Fused, Problem
@@ -73,6 +79,9 @@ CASES = {
     "a norm in several passes": (problem_for(16, 64, 16416, activation=None), GemmPlan, {}),
     "prefill": (problem_for(448), PrefillPlan, {}),
     "prefill w4a4": (problem_for(256, scheme=W4A4, dtype=torch.float16), PrefillPlan, {}),
+    "prefill, stream-K": (problem_for(448), StreamKPrefillPlan, {}),
+    "stream, teams": (problem_for(16, n=200), StreamPlan, {"k_warps": 4, "splits": 2}),
+    "stream, a cluster": (problem_for(64, 301, scheme=W4A16), StreamPlan, {"splits": 2}),
     "stream, odd N": (problem_for(64, n=1001), StreamPlan, {"stream_k": True, "row_warps": 16}),
     "stream, 2 tiles": (problem_for(128), StreamPlan, {"tokens": 128, "tiles": 2}),
     "stream, 3 groups": (problem_for(192, scheme=W4A16), StreamPlan, {"row_warps": 12}),

@@ -11,6 +11,7 @@ from mxfp4_linear.kernels.cuda.plans import (
     GemmPlan,
     PrefillPlan,
     ScratchSplitPlan,
+    StreamKPrefillPlan,
     WholeTokensPlan,
 )
 from mxfp4_linear.kernels.cuda.programs import ROUNDINGS
@@ -27,7 +28,7 @@ SUPPORT = Support(
 )
 PLANS = (
     *(DecodePlan, WholeTokensPlan, FewPairsPlan),
-    *(GemmPlan, ScratchSplitPlan, PrefillPlan, StreamPlan),
+    *(GemmPlan, ScratchSplitPlan, PrefillPlan, StreamKPrefillPlan, StreamPlan),
 )
 
 

@@ -46,7 +46,7 @@ def problem_fields(problem: Problem) -> dict[str, Any]:
         pairs_per_input = routing.top_k if operation.activation else 1
         rounds_alike = not (operation.weighs_input or operation.static_scale)
         fields |= {
-            "pairs_per_token": pairs_per_input if rounds_alike else 1,
+            "pairs_per_token": pairs_per_input if rounds_alike and routing.top_k <= 32 else 1,
             "experts": routing.experts,
             "top_k": routing.top_k,
             "pairs_per_input": pairs_per_input,

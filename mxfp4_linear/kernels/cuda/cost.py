@@ -26,6 +26,7 @@ from mxfp4_linear.kernels.cuda.traits import (
     multiplies_float8,
     prepares_input,
     shares_an_sm,
+    stream_k_blocks,
 )
 from mxfp4_linear.kernels.problem import Problem
 from mxfp4_linear.weights.layout import ceil_div
@@ -85,7 +86,9 @@ def family_of(problem: Problem, plan: CudaPlan) -> str:
         return "scratch_split"
     if isinstance(plan, PrefillPlan):
         return "prefill"
-    kernel = "grouped" if problem.routing else "stream" if isinstance(plan, StreamPlan) else "gemm"
+    kernel = "gemm"
+    if isinstance(plan, StreamPlan):
+        kernel = "grouped" if problem.routing else "teams" if plan.divides_k else "stream"
     return f"{kernel}_{'float8' if multiplies_float8(plan) else '16_bits'}"
 
 
@@ -116,12 +119,12 @@ def work_of(problem: Problem, plan: CudaPlan) -> Work:
                 max(transforms, 1),
             )
     if isinstance(plan, StreamPlan):
-        steps, rounds_ahead = 2 * ceil_div(problem.k, CHUNK), min(2 * plan.depth, plan.stages) - 1
-        if plan.stream_k and tiles % plan.blocks:
-            is_even = plan.blocks % tiles == 0
-            waves = math.ceil(tiles / plan.blocks) + (not is_even)
-            steps = 2 * math.ceil(tiles * steps / 2 / plan.blocks) / waves
-            peers = min(math.ceil(plan.blocks / tiles) - is_even, ceil_div(problem.k, CHUNK) - 1)
+        steps, rounds_ahead = steps / plan.k_warps, min(2 * plan.depth, plan.stages) - 1
+    if (blocks := stream_k_blocks(plan)) and tiles % blocks:
+        is_even = blocks % tiles == 0
+        waves = math.ceil(tiles / blocks) + (not is_even)
+        steps = 2 * math.ceil(tiles * steps / 2 / blocks) / waves
+        peers = min(math.ceil(blocks / tiles) - is_even, ceil_div(problem.k, CHUNK) - 1)
 
     return Work(
         megabytes=token_tiles.matrices * matrix_rows(problem) * problem.k * 17 / 32e6,

@@ -22,7 +22,7 @@ from mxfp4_linear.kernels.cuda.traits import down_projection
 from mxfp4_linear.kernels.problem import UNFUSED, Fused, Problem
 from mxfp4_linear.kernels.runtime import nvidia
 from mxfp4_linear.kernels.runtime.driver import current_stream
-from mxfp4_linear.weights.layout import ceil_div
+from mxfp4_linear.weights.layout import ceil_div, round_up
 from mxfp4_linear.weights.packed import PackedWeight
 from mxfp4_linear.weights.packed_experts import PackedExperts
 
@@ -194,7 +194,9 @@ class ExpertsLauncher(_Launcher):
         }
         inner, outputs = shared.pop("inner"), shared.pop("outputs")
         call = bytes(Call(x=outputs, y=y, tokens=pairs, **self._fields, **shared))
-        sort_shape = ceil_div(pairs, 256), 1024, 0  # as sort_pairs.cu and combine.cu expect
+        # As sort_pairs.cu and combine.cu expect. Warps without work would only take others' turns.
+        sorters = min(max(routing.experts, min(pairs, 256), pairs // 4), 1024)
+        sort_shape = ceil_div(pairs, 256), round_up(sorters, 32), 0
         combine_shape = len(rows) * ceil_div(hidden, 8 * 128), 128, 0
         return [
             *([self._sort.bind(stream, *sort_shape, overlap, call)] if self._sort else []),

@@ -9,6 +9,7 @@ from mxfp4_linear.kernels.cuda.plans import (
     GemmPlan,
     PrefillPlan,
     ScratchSplitPlan,
+    StreamKPrefillPlan,
     WholeTokensPlan,
     shared_limit,
 )
@@ -106,22 +107,34 @@ def _suits_prefill(problem: Problem, plan: PrefillPlan) -> bool:
         and plan.tokens in TOKEN_TILES[2:]
         and (plan.tiles, plan.row_warps, plan.k_warps, plan.splits) == (2, 4, 1, 1)
         and plan.stages in (3, 4)
+        and (not isinstance(plan, StreamKPrefillPlan) or _suits_stream_k(problem, plan.blocks))
     )
+
+
+def _suits_stream_k(problem: Problem, blocks: int) -> bool:
+    return 1 <= blocks <= problem.architecture.compute_units and problem.k <= _LONGEST_STREAM_K
 
 
 def _suits_stream(problem: Problem, plan: StreamPlan) -> bool:
     may_use_float8 = fits_float8(problem) and problem.operation.scheme.scales_tokens
     return (
         plan.float8 == may_use_float8
-        and (plan.k_warps, plan.splits) == (1, 1)
-        and plan.row_warps in (8, 12, 16)
+        and plan.row_warps % 4 == 0
+        and plan.warps in (8, 12, 16)
         and 1 <= plan.spans <= (3 if plan.float8 else 1)
         and plan.tokens in range(8, 257, 8)
-        and plan.tokens % (8 * plan.spans) == 0
         and 3 <= plan.stages <= _LONGEST_QUEUE
-        and 1 <= plan.blocks <= problem.architecture.compute_units
-        and problem.k <= _LONGEST_STREAM_K
-        and plan.needed_registers <= plan.registers
+        and _suits_stream_k(problem, plan.blocks)
+        and plan.has_room
+        and (not plan.divides_k or _suits_teams(problem, plan))
+    )
+
+
+def _suits_teams(problem: Problem, plan: StreamPlan) -> bool:
+    return (
+        plan.is_one_wave(problem)
+        and not plan.stream_k
+        and plan.partial_sum_bytes <= plan.queue_bytes
     )
 
 

@@ -186,6 +186,7 @@ class PrefillPlan(WgmmaPlan):
     """source/prefill.cu, after source/prepare_input.cu."""
 
     float8: ClassVar[bool] = True
+    stream_k: ClassVar[bool] = False
 
     @property
     def warps(self) -> int:
@@ -208,6 +209,18 @@ class PrefillPlan(WgmmaPlan):
     def tile_tokens(self, tokens: int) -> int:
         """The second warpgroup's tokens must start at a multiple of eight."""
         return round_up(super().tile_tokens(tokens), 16)
+
+
+@dataclass(frozen=True)
+class StreamKPrefillPlan(PrefillPlan):
+    """That kernel with blocks that share the last tiles by cutting K."""
+
+    stream_k: ClassVar[bool] = True
+
+    blocks: int
+
+    def grid(self, problem: Problem, tokens: int) -> int:
+        return self.blocks
 
 
 def matrix_rows(problem: Problem) -> int:

@@ -17,13 +17,19 @@ from mxfp4_linear.kernels.cuda.plans import (
 )
 from mxfp4_linear.kernels.cuda.programs import projection_programs
 from mxfp4_linear.kernels.cuda.stream_plan import StreamPlan
-from mxfp4_linear.kernels.cuda.traits import multiplies_float8, prepares_input, shares_an_sm
+from mxfp4_linear.kernels.cuda.traits import (
+    multiplies_float8,
+    prepares_input,
+    shares_an_sm,
+    stream_k_blocks,
+)
 from mxfp4_linear.kernels.problem import Problem
 from mxfp4_linear.kernels.runtime import nvidia
 from mxfp4_linear.kernels.runtime.compiler import Program
-from mxfp4_linear.weights.layout import ceil_div, round_up
+from mxfp4_linear.weights.layout import round_up
 
 _MOST_PREPARING_THREADS = 1024
+_MOST_BLOCKS_PER_SM = 32
 _WITH_STATIC_SHARED_MEMORY = ("mxfp4_prepare_input", "mxfp4_sort_pairs")
 
 _loaded: dict[tuple[int, str], nvidia.Kernel] = {}
@@ -64,8 +70,8 @@ class Projection:
         parts = {"scratch": rows * self.row_bytes, "token_scales": (rows + plan.tokens) * 4}
         if multiplies_float8(plan) and self._problem.operation.scheme.rounds_to_mxfp4:
             parts["block_scales"] = rows * self.row_bytes // 32
-        if isinstance(plan, StreamPlan) and plan.stream_k:
-            sums = plan.blocks * plan.rows * plan.tokens
+        if blocks := stream_k_blocks(plan):
+            sums = blocks * plan.rows * plan.tokens
             parts |= {"flags": self._fields["flag_count"] * 4, "partials": sums * 4}
         return parts
 
@@ -74,13 +80,12 @@ class Projection:
         problem, plan = self._problem, self._plan
         call = Call(tokens=tokens, tile_tokens=plan.tile_tokens(tokens), **self._fields, **fields)
         call.reads_weights_once = tokens <= plan.tokens or problem.routing is not None
+        if tokens <= 2 * problem.architecture.compute_units:  # so every pair can have a block
+            call.pairs_per_token = 1
         packed, launches = bytes(call), []
         if self._prepare:
-            most = _MOST_PREPARING_THREADS // (1 + problem.operation.norm)  # as the kernel says
-            threads = min(ceil_div(problem.k, 32 * 32) * 32, most)
-            resident = problem.architecture.compute_units * (most // threads)
-            blocks = min(tokens // max(call.pairs_per_token, 1), resident)
-            launches += [self._prepare.bind(stream, blocks, threads, 0, plan.overlap, packed)]
+            shape = _preparing_shape(problem, call)
+            launches += [self._prepare.bind(stream, *shape, plan.overlap, packed)]
         shape = (plan.grid(problem, tokens), plan.threads, _reserved_bytes(problem, plan))
         overlap = plan.overlap or self._prepare is not None
         launches += [self._matrix_kernel.bind(stream, *shape, overlap, packed, *self._maps(call))]
@@ -95,7 +100,7 @@ class Projection:
         plan = self._plan
         if isinstance(plan, StreamPlan):
             gate = call.gate if self._problem.operation.gated else call.weight
-            return [self._codes_map(call.weight), self._codes_map(gate)]
+            return [self._codes_map(plan, call.weight), self._codes_map(plan, gate)]
         if not isinstance(plan, WgmmaPlan):
             return []
         inputs, row_bytes = (
@@ -110,38 +115,47 @@ class Projection:
             for start, width, *box in boxes
         ]
 
-    def _codes_map(self, matrix: Matrix) -> bytes:
+    def _codes_map(self, plan: StreamPlan, matrix: Matrix) -> bytes:
         """As [tile of 16 rows][line][128 bytes]. K's padding is left out, and arrives as zeros."""
         problem = self._problem
         tiles = round_up(problem.n, 32) // 16 * (problem.routing.experts if problem.routing else 1)
         sizes, strides = (128, problem.k // 16, tiles), (128, round_up(problem.k, CHUNK) * 8)
-        box = (128, CHUNK // 16, self._plan.rows * problem.n // matrix_rows(problem) // 16)
+        box = (128, plan.chunk // 16, plan.rows * problem.n // matrix_rows(problem) // 16)
         return nvidia.tensor_map(self._device_index, matrix[0], sizes, strides, box)
 
 
 def _plan_fields(problem: Problem, plan: CudaPlan) -> dict[str, int]:
-    if isinstance(plan, StreamPlan):
-        cutting = (
-            {"split_steps": 2, "flag_count": plan.blocks * plan.warps} if plan.stream_k else {}
-        )
-        return cutting | {"prefetch_steps": plan.prefetch}
     split = plan.split(problem.k)
     if split.count != plan.k_parts:
         raise ValueError(f"{plan} would leave a split of K = {problem.k} empty")
     return {
         "split_steps": split.length // STEP,
-        "chunk_steps": plan.chunk_steps if isinstance(plan, DecodePlan) else 0,
+        "chunk_steps": _input_steps(problem, plan),
         "prefetch_steps": plan.prefetch,
+        "flag_count": stream_k_blocks(plan) * plan.warps,
     }
+
+
+def _input_steps(problem: Problem, plan: CudaPlan) -> int:
+    if isinstance(plan, DecodePlan):
+        return plan.chunk_steps
+    return round_up(problem.k, plan.chunk if isinstance(plan, StreamPlan) else STEP) // STEP
+
+
+def _preparing_shape(problem: Problem, call: Call) -> tuple[int, int, int]:
+    most = _MOST_PREPARING_THREADS // (1 + problem.operation.norm)  # as the kernel says
+    threads = min(round_up(4 * call.chunk_steps, 32), most)
+    most_blocks = _MOST_BLOCKS_PER_SM * problem.architecture.compute_units
+    return min(call.tokens // max(call.pairs_per_token, 1), most_blocks), threads, 0
 
 
 def _prepared_row_bytes(problem: Problem, plan: CudaPlan) -> int:
     if not prepares_input(problem, plan):
         return 0
     assert isinstance(plan, WgmmaPlan)
-    if isinstance(plan, StreamPlan):
-        return round_up(problem.k, CHUNK) * plan.operand_bytes
-    return round_up(problem.k, STEP) if plan.operand_bytes == 1 else 2 * problem.k
+    if isinstance(plan, StreamPlan) or plan.operand_bytes == 1:
+        return _input_steps(problem, plan) * STEP * plan.operand_bytes
+    return 2 * problem.k
 
 
 def _reserved_bytes(problem: Problem, plan: CudaPlan) -> int:

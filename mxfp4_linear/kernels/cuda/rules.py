@@ -26,6 +26,7 @@ from mxfp4_linear.kernels.cuda.plans import (
     GemmPlan,
     PrefillPlan,
     ScratchSplitPlan,
+    StreamKPrefillPlan,
     WholeTokensPlan,
     matrix_rows,
     resident_clusters,
@@ -47,6 +48,7 @@ from mxfp4_linear.weights.packed import ScaleSpread
 _CAPABILITIES = (80, 86, 87, 89, 90)
 _MOST_SCRATCH_SPLIT_TOKENS = 1024
 _SMALLEST_PREFILL_TILE = 128  # with fewer tokens, the multiplying warps wait for the decoding
+_MOST_TOKENS_WITH_COLD_WEIGHTS = 768  # with more, most tiles find theirs in L2
 # (tiles for each warp, row warps, K warps)
 _GEMM_WARPS = (
     (1, 4, 1),
@@ -155,6 +157,8 @@ def _gemm_plans(problem: Problem) -> Iterator[CudaPlan]:
     ):
         tile_count = ceil_div(problem.tokens, tokens) * ceil_div(problem.n, 16 * tiles * row_warps)
         for make_plan, splits in _divisions_of_k(problem, tile_count):
+            if k_warps * splits > 1 and tile_count * splits > problem.architecture.compute_units:
+                continue
             plans = (
                 make_plan(
                     tokens=tokens,
@@ -195,12 +199,17 @@ def _prefill_plans(problem: Problem) -> Iterator[CudaPlan]:
             k_warps=1,
             splits=1,
             depth=1,
-            prefetch=0,
+            prefetch=int(problem.tokens <= _MOST_TOKENS_WITH_COLD_WEIGHTS),
             overlap=True,
             stages=4,
         )
-        if tokens >= _SMALLEST_PREFILL_TILE:
-            yield from _first_valid(problem, (plan, replace(plan, stages=3)))
+        if tokens < _SMALLEST_PREFILL_TILE:
+            continue
+        for whole in _first_valid(problem, (plan, replace(plan, stages=3))):
+            blocks = problem.architecture.compute_units
+            yield whole
+            if is_valid(problem, cut := StreamKPrefillPlan(**asdict(whole), blocks=blocks)):
+                yield cut
 
 
 def _first_valid(problem: Problem, plans: Iterable[CudaPlan]) -> Iterator[CudaPlan]:

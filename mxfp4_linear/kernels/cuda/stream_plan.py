@@ -8,8 +8,10 @@ from mxfp4_linear.kernels.cuda.plans import (
     ROW_TERMS_BYTES,
     STEP,
     WgmmaPlan,
+    matrix_rows,
 )
 from mxfp4_linear.kernels.problem import Problem
+from mxfp4_linear.kernels.runtime.split_k import SplitK, split_k
 from mxfp4_linear.weights.layout import ceil_div, round_up
 
 
@@ -29,6 +31,16 @@ class StreamPlan(WgmmaPlan):
     @property
     def threads(self) -> int:
         return 32 * self.warps + 128
+
+    @property
+    def chunk(self) -> int:
+        """The elements of K in one stage of weights."""
+        return CHUNK * self.k_warps
+
+    @property
+    def divides_k(self) -> bool:
+        """Among teams or a cluster. A block then has one tile."""
+        return self.k_warps * self.splits > 1
 
     @property
     def span(self) -> int:
@@ -67,15 +79,38 @@ class StreamPlan(WgmmaPlan):
         return (total - 128 * self.fetching_registers) // (32 * self.warps) // 8 * 8
 
     @property
+    def has_room(self) -> bool:
+        """For whole octets of tokens in each instruction, and for its sums in the registers."""
+        return self.tokens % (8 * self.spans) == 0 and self.needed_registers <= self.registers
+
+    @property
     def weight_stage_bytes(self) -> int:
-        return round_up(self.rows * CHUNK * 17 // 32, 1024)
+        return round_up(self.rows * self.chunk * 17 // 32, 1024)
+
+    @property
+    def queue_bytes(self) -> int:
+        inputs = self.stages * self.k_warps * self.tokens * STEP * self.operand_bytes
+        return inputs + self.depth * self.weight_stage_bytes
+
+    @property
+    def partial_sum_bytes(self) -> int:
+        """What source/team_sums.cuh takes of the queues."""
+        teams, octets = self.k_warps * self.splits, self.tokens // 8
+        own_octets = ceil_div(octets, teams)
+        return ceil_div(octets, own_octets * self.splits) * teams * own_octets * self.rows * 32
 
     @property
     def shared_bytes(self) -> int:
-        inputs = self.stages * self.tokens * STEP * self.operand_bytes
         boxes = self.warps // 4 * min(self.tokens, 32) * (128 * self.tiles + 16)
         headers = 2 * (48 + self.rows * (ROW_TERMS_BYTES + 2) + 8 * self.tokens)
-        return round_up(inputs + self.depth * self.weight_stage_bytes + boxes + headers + 416, 1024)
+        return round_up(self.queue_bytes + boxes + headers + 416, 1024)
+
+    def split(self, k: int) -> SplitK:
+        return split_k(k, self.chunk, self.splits)
+
+    def is_one_wave(self, problem: Problem) -> bool:
+        tiles = self.tile_count(problem.tokens, matrix_rows(problem))
+        return problem.routing is None and tiles <= self.resident_tiles(problem.architecture)
 
     def heights(self, problem: Problem) -> tuple[int, int, int]:
         """The tokens of the kernel's three loops. Only experts' tiles differ in height."""
@@ -98,4 +133,5 @@ class StreamPlan(WgmmaPlan):
     def grid(self, problem: Problem, tokens: int) -> int:
         if self.stream_k or problem.routing:
             return self.blocks
-        return min(self.blocks, super().grid(problem, tokens))
+        blocks = self.tile_count(tokens, matrix_rows(problem)) * self.splits
+        return blocks if self.divides_k else min(self.blocks, blocks)

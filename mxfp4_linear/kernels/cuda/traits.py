@@ -10,6 +10,7 @@ from mxfp4_linear.kernels.cuda.plans import (
     CudaPlan,
     DecodePlan,
     FewPairsPlan,
+    StreamKPrefillPlan,
     WgmmaPlan,
     WholeTokensPlan,
     matrix_rows,
@@ -72,6 +73,11 @@ def prepares_input(problem: Problem, plan: CudaPlan) -> bool:
     return isinstance(plan, StreamPlan) or (
         isinstance(plan, WgmmaPlan) and transforms_input(problem)
     )
+
+
+def stream_k_blocks(plan: CudaPlan) -> int:
+    """The blocks that share the last tiles by cutting K, or 0."""
+    return plan.blocks if isinstance(plan, StreamPlan | StreamKPrefillPlan) and plan.stream_k else 0
 
 
 def multiplies_float8(plan: CudaPlan) -> bool:

@@ -16,6 +16,7 @@ from mxfp4_linear.kernels.runtime.driver import Driver
 # Values and layouts from cuda.h, under its names.
 CUDA_ERROR_INVALID_CONTEXT = 201
 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT = 9
 CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 CU_TENSOR_MAP_DATA_TYPE_UINT8 = 0
 CU_TENSOR_MAP_INTERLEAVE_NONE = 0
@@ -89,6 +90,11 @@ class Kernel:
         self.function = self._driver.load_function(binary, name)
         limit = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         self._driver.call("FuncSetAttribute", self.function, limit, shared_limit)
+        # An SM must fall idle to give more of its cache to shared memory, so a kernel that asked
+        # for less would keep the next one from starting beside it.
+        share = CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        if shared_limit == 0:
+            self._driver.call("FuncSetAttribute", self.function, share, 100)
 
     def bind(
         self, stream: int, blocks: int, threads: int, shared: int, overlap: bool, *arguments: bytes

@@ -6,17 +6,45 @@ constexpr int SATURATING_SCALE = 252;
 constexpr int NON_FINITE_SCALE = 255;
 
 // A block of INPUT_TYPE as it lies in memory: four parts of 16 bytes.
+//
+// Where nothing is done by block, a thread may take the same part of a step's four blocks instead
+// (ACROSS), so that each load of a quad is of whole sectors.
 struct PackedBlock {
   uint4 parts[4];
 
-  // From a matrix of K columns. Blocks past the end of K are zero.
-  __device__ static PackedBlock load(const u16* matrix, int k, int row, int block) {
-    if (block * BLOCK >= k) return {};
-    return reinterpret_cast<const PackedBlock*>(matrix + u64(row) * k)[block];
+  // From a row of K columns, which is zero past its end.
+  template <bool ACROSS>
+  __device__ static PackedBlock load(const u16* row, int k, int index) {
+    PackedBlock block = {};
+    for_each_part<ACROSS>(reinterpret_cast<const uint4*>(row), k, index,
+                          [&](int part, const uint4& bits) { block.parts[part] = bits; });
+    return block;
   }
 
-  __device__ void store(u16* matrix, int k, int row, int block) const {
-    if (block * BLOCK < k) reinterpret_cast<PackedBlock*>(matrix + u64(row) * k)[block] = *this;
+  template <bool ACROSS>
+  __device__ void store(u16* row, int k, int index) const {
+    for_each_part<ACROSS>(reinterpret_cast<uint4*>(row), k, index,
+                          [&](int part, uint4& bits) { bits = parts[part]; });
+  }
+
+  template <bool ACROSS, class Part, class Visit>
+  __device__ static void for_each_part(Part* row, u32 k, u32 index, Visit visit) {
+    const u32 block = ACROSS ? index & ~3 : index;
+    Part* first = row + (block * 4 + (index - block));
+#pragma unroll
+    for (int part = 0; part < 4; ++part) {
+      if (block + ACROSS * part < k / BLOCK) visit(part, first[ACROSS ? 4 * part : part]);
+    }
+  }
+
+  // Needs Hopper.
+  __device__ float largest() const {
+    const auto larger = larger_magnitudes<INPUT_TYPE>;
+    const auto of = [&](uint4 part) {
+      return larger(larger(part.x, part.y), larger(part.z, part.w));
+    };
+    const u32 tops = larger(larger(of(parts[0]), of(parts[1])), larger(of(parts[2]), of(parts[3])));
+    return max_or_nan(fabsf(widen<INPUT_TYPE>(tops)), fabsf(widen<INPUT_TYPE>(tops >> 16)));
   }
 
   __device__ void add(const PackedBlock& other) {
@@ -42,7 +70,7 @@ struct ActivationBlock {
     }
   }
 
-  template <Type TYPE>
+  template <Type TYPE = INPUT_TYPE>
   __device__ PackedBlock packed() const {
     PackedBlock result;
 #pragma unroll
@@ -87,8 +115,6 @@ struct ActivationBlock {
     }
     return max_or_nan(max_or_nan(tops[0], tops[1]), max_or_nan(tops[2], tops[3]));
   }
-
-  __device__ void round_to_input_type() { *this = packed<INPUT_TYPE>(); }
 
   __device__ void round_to_e4m3() {
 #pragma unroll

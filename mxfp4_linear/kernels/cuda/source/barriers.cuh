@@ -35,6 +35,12 @@ __device__ inline void arrive_expecting(u32 barrier, u32 bytes) {
                : "memory");
 }
 
+// This counts for each lane. It is for memory that ordinary loads and stores touch, where
+// racecheck cannot follow one lane that arrives for all.
+__device__ inline void arrive_as_lane(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 __device__ inline void await_phase(u32 barrier, u32 parity) {
   asm volatile(
       "{ .reg .pred done;\n"
@@ -67,11 +73,11 @@ class Pipeline {
 
   __device__ explicit Pipeline(const Barriers& barriers) : barriers(shared_address(barriers)) {}
 
-  __device__ void initialize(int writing_warps, int reading_warps) const {
+  __device__ void initialize(int writers, int readers) const {
 #pragma unroll
     for (int index = 0; index < COUNT; ++index) {
-      initialize_barrier(barriers + index * 16, writing_warps);
-      initialize_barrier(barriers + index * 16 + 8, reading_warps);
+      initialize_barrier(barriers + index * 16, writers);
+      initialize_barrier(barriers + index * 16 + 8, readers);
     }
   }
 
@@ -81,6 +87,11 @@ class Pipeline {
 
   __device__ void release() {
     arrive(filled() + 8);
+    advance();
+  }
+
+  __device__ void release_as_lane() {
+    arrive_as_lane(filled() + 8);
     advance();
   }
 

@@ -61,7 +61,7 @@ struct Call {
   int n, k;
   Type bias_type;
   int split_steps;     // steps in each of the ranges that K is cut into
-  int chunk_steps;     // steps of x that the decode kernel's shared memory holds
+  int chunk_steps;     // steps of x in the decode kernel's shared memory, or in a prepared row
   int prefetch_steps;  // steps of weights that a warp pulls into L2 while the previous kernel ends
   int reads_weights_once;
   int flag_count;

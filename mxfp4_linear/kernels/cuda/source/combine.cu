@@ -9,28 +9,33 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const u32 pieces = call.n / 8, blocks_per_token = ceil_div(pieces, THREADS);
   const u32 token = blockIdx.x / blocks_per_token;
   const u32 piece = blockIdx.x % blocks_per_token * THREADS + threadIdx.x;
-  await_previous_kernel();
+  // All foreign work ends before the down projection lets this start, so the routing is ready.
   let_next_kernel_start();
-  if (piece >= pieces) return;
+  touch_arguments(call);
 
   constexpr int BATCH = 8;  // loads in flight
   float sums[8] = {};
   for (int first = 0; first < call.top_k; first += BATCH) {
-    uint4 outputs[BATCH];
     float weights[BATCH];
-    bool counts[BATCH] = {};
+    u32 counted = 0;
 #pragma unroll
     for (int slot = 0; slot < BATCH; ++slot) {
-      const int pair = token * call.top_k + first + slot;
-      if (first + slot >= call.top_k) continue;
-      // A pair with no expert was never written. Loading it anyway saves waiting for its index.
-      outputs[slot] = reinterpret_cast<const uint4*>(call.x)[u64(pair) * pieces + piece];
+      const int pair = token * call.top_k + min(first + slot, call.top_k - 1);
       weights[slot] = WEIGHS_INPUT ? 1 : router_weight(call, pair);
-      counts[slot] = expert_of(call, pair) >= 0;
+      counted |= (expert_of(call, pair) >= 0 && first + slot < call.top_k) << slot;
+    }
+    await_previous_kernel();
+    if (piece >= pieces) return;
+    const uint4* source =
+        reinterpret_cast<const uint4*>(call.x) + u64(token * call.top_k + first) * pieces + piece;
+    uint4 outputs[BATCH];
+#pragma unroll
+    for (int slot = 0; slot < BATCH; ++slot) {
+      if (counted >> slot & 1) outputs[slot] = source[slot * pieces];
     }
 #pragma unroll
     for (int slot = 0; slot < BATCH; ++slot) {
-      if (!counts[slot]) continue;
+      if (!(counted >> slot & 1)) continue;
 #pragma unroll
       for (int column = 0; column < 8; ++column) {
         const float value =

@@ -66,6 +66,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) CLUSTER_SHAPE
   RowTerms* terms = reinterpret_cast<RowTerms*>(shared + WHOLE_TOKENS * sizeof(TokenTable));
   const u32 rings = shared_address(terms + ROWS);
 
+  touch_arguments(call);
   BlockTokens tokens = {*reinterpret_cast<TokenTable*>(shared), call.tokens, 0};
   u32 row_tile = blockIdx.x / SPLITS;
   if constexpr (GROUPED) {
@@ -150,7 +151,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) CLUSTER_SHAPE
   const u32 unfit_rows = setup.unfit_rows();
   const bool repairing = __syncthreads_or(unfit_rows);
   const PartialSums partials(rings, tokens.count);
-  partials.write(sums, k_warp, row_warp * WARP_ROWS);
+  partials.write(call, tokens, sums, k_warp, row_warp * WARP_ROWS);
   partials.reduce_and_store(call, tokens, block_first_row, terms);
   finish_cluster(repairing);
   if (repairing && k_warp == 0 && first_step == 0) repair_rows(call, unfit_rows, first_row, tokens);

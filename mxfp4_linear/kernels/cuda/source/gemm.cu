@@ -28,7 +28,7 @@ __device__ inline void finish_tile(const Call& call, SharedMemory& shared, const
   const PartialSums partials(shared_address(shared.input_stages), tokens.count);
   if constexpr (SCRATCH_SPLIT) {
     __syncthreads();
-    partials.write(sums, team, warp_row);
+    partials.write(call, tokens, sums, team, warp_row);
     return partials.scatter(call, tokens.first, first_row - warp_row);
   }
   if constexpr (!DIVIDES_K) {
@@ -36,7 +36,7 @@ __device__ inline void finish_tile(const Call& call, SharedMemory& shared, const
     __syncwarp();
   } else {
     const bool repairing = __syncthreads_or(unfit_rows);
-    partials.write(sums, team, warp_row);
+    partials.write(call, tokens, sums, team, warp_row);
     partials.reduce_and_store(call, tokens, first_row - warp_row, shared.terms);
     finish_cluster(repairing);
   }
@@ -83,6 +83,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_SHAPE
   Feeder feeder(call, map, cursor, warp_row);
 
   if (warp_row == 0 && lane_id() == 0) input_ring.initialize(map, ROW_WARPS);
+  touch_arguments(call);
   fill_magnitude_table(shared.magnitude_table);
   __syncthreads();
   const auto fill_weight_ring = [&] {

@@ -36,6 +36,8 @@ struct alignas(16) RowTerms {
 // Each lane loads what one of the warp's rows needs, early, to hide the latency.
 class RowSetup {
  public:
+  RowSetup() = default;
+
   __device__ RowSetup(const Call& call, const Matrix& matrix, int expert, int row)
       : range(row < call.n ? matrix.row_ranges[call.stacked(expert, row)] : 0),
         bias(load_bias(call, matrix, expert, row)) {}

@@ -39,7 +39,15 @@ class PartialSums {
  public:
   __device__ PartialSums(u32 address, int live_tokens) : address(address), tokens(live_tokens) {}
 
-  __device__ void write(const Sums& sums, int part, int warp_first_row) const {
+  // Every thread of the block calls this. The tokens' scales go into the padding of the first part.
+  template <class Tokens>
+  __device__ void write(const Call& call, const Tokens& members, const Sums& sums, int part,
+                        int warp_first_row) const {
+    float scales[ceil_div(TOKENS, THREADS)];
+#pragma unroll
+    for (int first = 0; first < TOKENS; first += THREADS) {
+      scales[first / THREADS] = members.scale(call, min(int(first + threadIdx.x), tokens - 1));
+    }
     struct alignas(4 * QUAD_ROWS) Values {
       float of_row[QUAD_ROWS];
     };
@@ -53,6 +61,11 @@ class PartialSums {
       }
       if (token < tokens)
         shared_at<Values>(at(part, token, warp_first_row + quad_id() * QUAD_ROWS)) = values;
+    }
+#pragma unroll
+    for (int first = 0; first < TOKENS * SCALES_TOKENS; first += THREADS) {
+      const int token = first + threadIdx.x;
+      if (token < tokens) shared_at<float>(at(0, token, ROWS)) = scales[first / THREADS];
     }
   }
 
@@ -76,7 +89,7 @@ class PartialSums {
 #pragma unroll
       for (int pass = 0; pass < BATCH; ++pass) {
         const int token = min(first + pass * SPLITS * BLOCK_TOKENS, tokens - 1);
-        scales[pass] = members.scale(call, token);
+        scales[pass] = SCALES_TOKENS ? shared_at<float>(at(0, token, ROWS)) : 1;
         totals[pass] = total<SPLITS>(token, row);
         if (GATED) gate_totals[pass] = total<SPLITS>(token, gate_row);
       }

@@ -3,12 +3,12 @@
 //
 // A persistent block takes tiles of ROWS rows by TOKENS tokens, after prepare_input.cu has prepared
 // x. Two warpgroups multiply, each for half of the tokens. Two more decode, taking alternate steps
-// of K: one alone cannot keep up.
+// of K: one alone cannot keep up. stream_k.cuh shares out the work.
 //
 // Settings beyond tiling.cuh's: STAGES (steps of x in shared memory) and SPAN (half of TOKENS).
 #include "output_box.cuh"
 #include "repair.cuh"
-#include "tile_scheduler.cuh"
+#include "stream_k.cuh"
 #include "weight_stages.cuh"
 #include "wide_tokens.cuh"
 
@@ -29,16 +29,21 @@ struct SharedMemory {
   bool is_wide;
 };
 
-__device__ inline int first_row_of(const Cursor& cursor, int warp) {
-  return cursor.first_row + warp % ROW_WARPS * LaneRow::COLUMNS;
+__device__ inline int first_row_of(const Segment& segment, int warp) {
+  return segment.first_row + warp % ROW_WARPS * LaneRow::COLUMNS;
 }
 
 // A multiplying warpgroup's half of a tile's tokens, which may be none.
-__device__ inline TokenRange tokens_of(const Call& call, const Cursor& cursor, int warp,
+__device__ inline TokenRange tokens_of(const Call& call, const Segment& segment, int warp,
                                        bool is_wide = false) {
   const int count = call.tile_tokens / GROUPS;
-  const int first = cursor.first_token + warp / ROW_WARPS * count;
+  const int first = segment.tokens.first + warp / ROW_WARPS * count;
   return {first, min(count, call.tokens - first), is_wide};
+}
+
+// The last chunk of K may have only one step.
+__device__ inline int steps_of(const Call& call, const Segment& segment) {
+  return min(2 * segment.chunks, call.steps() - 2 * segment.first_chunk);
 }
 
 __device__ inline void decode_tiles(const Call& call, const TensorMap& input_map,
@@ -47,28 +52,32 @@ __device__ inline void decode_tiles(const Call& call, const TensorMap& input_map
   const int row_warp = warp % ROW_WARPS;
   u32 round = warp / ROW_WARPS;  // counts steps, across tiles
   int step = round;
-  for (Cursor cursor(call, StepRange(call, 0)); cursor.is_live(); cursor.next_tile(call)) {
-    const int first_row = first_row_of(cursor, warp);
-    const LaneRow own(call, first_row);
+  TileScheduler scheduler(call);
+  for (Segment segment; scheduler.next(segment);) {
+    const LaneRow own(call, first_row_of(segment, warp));
     const RowSource source = own.source(call);
     const RowSetup setup = own.setup(call);
+    const int end = 2 * segment.first_chunk + steps_of(call, segment);
 #pragma unroll 1
-    for (; step < call.steps(); step += GROUPS, round += GROUPS) {
+    for (step += 2 * segment.first_chunk; step < end; step += GROUPS, round += GROUPS) {
       // Once, and before the loads, which the compiler would otherwise put off until after it.
       if (MAY_BE_WIDE && round - STAGES < GROUPS) {
         ring.await_drained(round);
         if (shared.is_wide) return;
       }
       const PackedStep packed(source, step);
+      if (call.prefetch_steps && step + GROUPS < end) {
+        source.prefetch((step + GROUPS) * 4 + lane_in_quad());
+      }
       ring.await_drained(round);
       if (row_warp == 0) {
         if (round < GROUPS) await_previous_kernel();  // which writes x, but not the weights
-        ring.request(input_map, round, cursor.first_token, call.tile_tokens, step);
+        ring.request(input_map, round, segment.tokens.first, call.tile_tokens, step);
       }
       weights.write(round, row_warp, packed, setup.own_level_offset(), shared.magnitude_table);
       ring.fill(round);
     }
-    step -= call.steps();
+    step -= end;
   }
 }
 
@@ -102,9 +111,10 @@ __device__ inline bool multiply_tiles(const Call& call, const TensorMap& output_
   const OutputBox box(shared_address(shared.output_boxes[warp]));
   const int group = warp / ROW_WARPS, group_tokens = call.tile_tokens / GROUPS;
   u32 round = 0, unfit_rows = 0;
-  for (Cursor cursor(call, StepRange(call, 0)); cursor.is_live(); cursor.next_tile(call)) {
-    const TokenRange tokens = tokens_of(call, cursor, warp, IS_WIDE);
-    const int first_row = first_row_of(cursor, warp);
+  TileScheduler scheduler(call);
+  for (Segment segment; scheduler.next(segment);) {
+    const TokenRange tokens = tokens_of(call, segment, warp, IS_WIDE);
+    const int first_row = first_row_of(segment, warp), steps = steps_of(call, segment);
     RowSetup setup = LaneRow(call, first_row).setup(call);
     const TokenScales scales(call, tokens);
 
@@ -112,11 +122,11 @@ __device__ inline bool multiply_tiles(const Call& call, const TensorMap& output_
     if constexpr (IS_WIDE) {
       const WideInputs<128, SPAN> inputs(call, tokens, shared_address(shared.input_stages[group]),
                                          1 + group);
-      multiply_wide(sums, inputs, LaneRow(call, first_row).source(call), setup, quad_id(), 8, 0,
-                    call.steps());
+      multiply_wide(sums, inputs, LaneRow(call, first_row).source(call), setup, quad_id(), 8,
+                    2 * segment.first_chunk, 2 * segment.first_chunk + steps);
       setup = LaneRow(call, first_row).setup(call);  // again, to spare that loop's registers
     } else {
-      const u32 end = round + call.steps();
+      const u32 end = round + steps;
       ring.await(round);
 #pragma unroll 1
       do {
@@ -124,6 +134,8 @@ __device__ inline bool multiply_tiles(const Call& call, const TensorMap& output_
       } while (++round != end);
     }
 
+    if (!SplitSums<ROLE_WARPS, SPAN>::complete(call, segment, warp, sums)) continue;
+    if (segment.ends_block) let_next_kernel_start();
     box.write(call, sums, setup.terms(IS_WIDE), scales);
     box.store(output_map, tokens.first, first_row);
     unfit_rows |= setup.unfit_rows();
@@ -134,18 +146,24 @@ __device__ inline bool multiply_tiles(const Call& call, const TensorMap& output_
 
 __device__ inline void repair_tiles(const Call& call, int warp) {
   OutputBox::await_stores();
-  for (Cursor cursor(call, StepRange(call, 0)); cursor.is_live(); cursor.next_tile(call)) {
-    const int first_row = first_row_of(cursor, warp);
+  TileScheduler scheduler(call);
+  for (Segment segment; scheduler.next(segment);) {
+    if (!segment.is_last) continue;
+    const int first_row = first_row_of(segment, warp);
     const u32 unfit = LaneRow(call, first_row).setup(call).unfit_rows();
     repair_rows(call, GATED ? u16(unfit | unfit >> 16) : unfit, first_row,
-                tokens_of(call, cursor, warp));
+                tokens_of(call, segment, warp));
   }
 }
 
 // Lets the stages that the decoding warps have begun arrive, and then tells those warps to stop.
 __device__ inline void stop_decoding(const Call& call, SharedMemory& shared,
                                      const InputRing& ring) {
-  const int rounds = min(Cursor(call, StepRange(call, 0)).tiles_left(call) * call.steps(), STAGES);
+  int rounds = 0;
+  TileScheduler scheduler(call);
+  for (Segment segment; rounds < STAGES && scheduler.next(segment);) {
+    rounds = min(rounds + steps_of(call, segment), STAGES);
+  }
   if (threadIdx.x == 0) shared.is_wide = true;
   for (int round = 0; round < rounds; ++round) ring.await(round);
   for (int round = 0; round < rounds; ++round) ring.release(round);
@@ -170,7 +188,6 @@ extern "C" __global__ void __launch_bounds__(2 * ROLE_WARPS * 32, 1)
   } else {
     take_registers<MULTIPLYING_REGISTERS>();
     await_previous_kernel();
-    let_next_kernel_start();
     bool needs_repair;
     if (WideTokenSearch<32 * ROLE_WARPS>(call).finds_any(call, 3)) {
       stop_decoding(call, shared, ring);

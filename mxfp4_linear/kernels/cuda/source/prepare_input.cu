@@ -6,6 +6,7 @@
 #include "tokens.cuh"
 
 constexpr int MAX_THREADS = NORM ? 512 : 1024;  // a norm needs more registers
+constexpr bool ACROSS = !WORKS_BY_BLOCK;        // see PackedBlock
 
 __device__ inline u32 four_float8(const float* values, float factor) {
   const auto pair = [factor](float low, float high) -> u32 {
@@ -16,54 +17,64 @@ __device__ inline u32 four_float8(const float* values, float factor) {
   return pair(values[0], values[1]) | pair(values[2], values[3]) << 16;
 }
 
-// Each lane of a quad decodes its own block of weights, and `wgmma` takes four bytes from each lane
-// in turn. So the four blocks of a step are interleaved here, a word at a time: the quad transposes
-// its words, and each lane stores 32 bytes of the line.
-template <class Rows>
-__device__ inline void store_interleaved(const Call& call, Rows for_each_row, int line,
-                                         u32 (&words)[8]) {
-  const u32 quad = 0xFu << (lane_id() & ~3);
+// One round of a transposition within the quad. Whole warps come here.
+template <int APART>
+__device__ inline void trade(u32 (&words)[8], int lanes) {
+  const bool is_upper = lane_in_quad() & lanes;
 #pragma unroll
-  for (int distance = 1; distance <= 2; distance *= 2) {
-    const bool is_upper = lane_in_quad() & distance;
-#pragma unroll
-    for (int low = 0; low < 8; ++low) {
-      if (low & distance) continue;
-      u32 &first = words[low], &second = words[low + distance];
-      const u32 received = __shfl_xor_sync(quad, is_upper ? first : second, distance);
-      first = is_upper ? received : first;
-      second = is_upper ? second : received;
-    }
+  for (int low = 0; low < 8; ++low) {
+    if (low & APART) continue;
+    u32 &first = words[low], &second = words[low + APART];
+    const u32 received = __shfl_xor_sync(ALL_LANES, is_upper ? first : second, lanes);
+    first = is_upper ? received : first;
+    second = is_upper ? second : received;
   }
-  for_each_row([&](int row) {
-    const u64 place = TILED ? u64(line) * call.prepared_rows + row : u64(row) * call.steps() + line;
-    uint4* pieces = reinterpret_cast<uint4*>(call.scratch) + place * 8;
-    const int piece = lane_in_quad() ^ (TILED ? row % 8 : 0);
-    pieces[piece] = {words[0], words[1], words[2], words[3]};
-    pieces[piece ^ 4] = {words[4], words[5], words[6], words[7]};
-  });
+}
+
+// Each lane of a quad decodes its own block of weights, and `wgmma` takes four bytes from each lane
+// in turn. So each of a line's eight pieces has one word of each of the step's four blocks. A lane
+// stores two pieces for each of its LINES, and a pair of lanes always stores a whole sector.
+template <class Rows>
+__device__ inline void store_interleaved(const Call& call, Rows for_each_row, u32 step,
+                                         const ActivationBlock& block, float factor) {
+  constexpr int LINES = OPERAND_TYPE == Type::float8 ? 1 : 2, PART_WORDS = 2 * LINES;
+  const u32 lane = lane_in_quad();
+#pragma unroll
+  for (int half = 0; half < LINES; ++half) {
+    u32 words[8];
+#pragma unroll
+    for (int index = 0; index < 8; ++index) {
+      const int word = ACROSS ? index % 4 * PART_WORDS + half * 2 + index / 4 : half * 8 + index;
+      words[index] = LINES == 1 ? four_float8(block.values + word * 4, factor)
+                                : block.strided_pair<OPERAND_TYPE>(word / 4, word % 4);
+    }
+    u32 line = step * LINES + half, piece = lane, apart = 4;
+    if constexpr (ACROSS) {
+      trade<4>(words, 1);
+      const u32 in_step = lane / 2 * 2 * PART_WORDS + half * 2 + lane % 2;
+      line = step * LINES + in_step / 8, piece = in_step % 8, apart = PART_WORDS;
+    } else {
+      trade<1>(words, 1), trade<2>(words, 2);
+    }
+    for_each_row([&](u32 row) {
+      const u64 place = TILED ? line * call.prepared_rows + row : row * call.chunk_steps + line;
+      uint4* pieces = reinterpret_cast<uint4*>(call.scratch) + place * 8;
+      const u32 swizzled = piece ^ (TILED ? row % 8 : 0);
+      pieces[swizzled] = {words[0], words[1], words[2], words[3]};
+      pieces[swizzled ^ apart] = {words[4], words[5], words[6], words[7]};
+    });
+  }
 }
 
 template <class Rows>
-__device__ inline void store_block(const Call& call, Rows for_each_row, int index,
+__device__ inline void store_block(const Call& call, Rows for_each_row, u32 index,
                                    const ActivationBlock& block, float factor) {
-  u32 words[8];
-  if constexpr (OPERAND_TYPE == Type::float8) {
-#pragma unroll
-    for (int word = 0; word < 8; ++word) words[word] = four_float8(block.values + word * 4, factor);
-    store_interleaved(call, for_each_row, index / 4, words);
-  } else if constexpr (TILED) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-#pragma unroll
-      for (int word = 0; word < 8; ++word) {
-        words[word] = block.strided_pair<OPERAND_TYPE>(half * 2 + word / 4, word % 4);
-      }
-      store_interleaved(call, for_each_row, index / 4 * 2 + half, words);
-    }
+  if constexpr (TILED || OPERAND_TYPE == Type::float8) {
+    store_interleaved(call, for_each_row, index / 4, block, factor);
   } else {
     for_each_row([&](int row) {
-      block.packed<OPERAND_TYPE>().store(reinterpret_cast<u16*>(call.scratch), call.k, row, index);
+      u16* start = reinterpret_cast<u16*>(call.scratch) + u64(row) * call.k;
+      block.packed<OPERAND_TYPE>().store<ACROSS>(start, call.k, index);
     });
   }
 }
@@ -72,35 +83,23 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS)
     mxfp4_prepare_input(const __grid_constant__ Call call) {
   __shared__ BlockTeam<1>::Meeting meetings[2];
   prefetch_norm_weight(call);
-  // The next kernel reads its weights at once, so it may start only when all foreign work has
-  // ended.
-  if (FOLLOWS_GATE_UP) let_next_kernel_start();
+  touch_arguments(call);
+  // A kernel that reads its weights at once may start only when all foreign work has ended.
+  if (FOLLOWS_GATE_UP || TILED && !GROUPED && call.prefetch_steps) let_next_kernel_start();
   await_previous_kernel();
   let_next_kernel_start();
-  if constexpr (TILED) {
-    const int first = blockIdx.x * blockDim.x + threadIdx.x;
-    for (int flag = first; flag < call.flag_count; flag += gridDim.x * blockDim.x) {
-      call.flags[flag] = 0;
-    }
-  }
 
-  const int blocks = TILED ? call.padded_k() / BLOCK : call.steps() * 4;
-  const int copies = GROUPED ? call.pairs_per_token : 1;
+  const int blocks = call.chunk_steps * 4;
+  const int whole_warps = (blocks + 31) & ~31;            // for the shuffles
+  const int copies = GROUPED ? call.pairs_per_token : 1;  // at most 32
   for (int first = blockIdx.x * copies, turn = 0; first < call.tokens;
        first += gridDim.x * copies, turn ^= 1) {
     // Only a static scale needs the expert, and waiting for it would delay x.
     const Token token = {first, GROUPED && call.input_scale ? max(expert_of(call, first), 0) : 0};
-    const int first_row = GROUPED ? call.row_of_pair[first] : first;
-    const auto for_each_row = [&](auto visit) {
-#pragma unroll 1
-      for (int copy = 0; copy < copies; ++copy) {
-        const int row = copy == 0 ? first_row : call.row_of_pair[first + copy];
-        if (row >= 0) visit(row);
-      }
-    };
-    const float scale = prepare_token<OPERAND_TYPE>(
-        call, token, BlockTeam<1>(meetings[turn], blockDim.x), blocks, true,
-        FromGlobalMemory{call, token},
+    const int lane_row = GROUPED ? call.row_of_pair[first + min(lane_id(), copies - 1)] : first;
+    const float scale = prepare_token<OPERAND_TYPE, ACROSS>(
+        call, token, BlockTeam<1>(meetings[turn], blockDim.x), whole_warps, true,
+        FromGlobalMemory<ACROSS>{call, token},
         [&](const ActivationBlock& block, int index, TokenScale scale) {
           if constexpr (OPERAND_TYPE == Type::float8 && ROUNDING == Rounding::mxfp4) {
             u32 byte = __float_as_uint(scale.scale) >> 23;
@@ -108,10 +107,23 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS)
               byte = max(int(__float_as_uint(block.largest()) >> 23) - 2, 0);
               scale.factor = power_of_two(127 - byte);
             }
-            call.block_scales[u64(first) * blocks + index] = byte;
+            if (index < blocks) call.block_scales[u64(first) * blocks + index] = byte;
           }
+          const auto for_each_row = [&](auto visit) {
+#pragma unroll 1
+            for (int copy = 0; copy < copies; ++copy) {
+              const int row = GROUPED ? __shfl_sync(ALL_LANES, lane_row, copy) : first;
+              if (row >= 0 && index < blocks) visit(row);
+            }
+          };
           store_block(call, for_each_row, index, block, scale.factor);
         });
-    if (threadIdx.x == 0) for_each_row([&](int row) { call.token_scales[row] = scale; });
+    if (threadIdx.x < copies && lane_row >= 0) call.token_scales[lane_row] = scale;
+  }
+
+  const int thread = blockIdx.x * blockDim.x + threadIdx.x;
+#pragma unroll 1
+  for (int flag = thread; flag < call.flag_count; flag += gridDim.x * blockDim.x) {
+    call.flags[flag] = 0;
   }
 }

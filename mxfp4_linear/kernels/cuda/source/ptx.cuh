@@ -92,6 +92,18 @@ __device__ inline u32 add_pair(u32 first, u32 second) {
   return sum;
 }
 
+// Of each half, or NaN, with any sign. Needs Hopper.
+template <Type TYPE>
+__device__ inline u32 larger_magnitudes(u32 first, u32 second) {
+  u32 result;
+  if (TYPE == Type::float16) {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(result) : "r"(first), "r"(second));
+  } else {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(first), "r"(second));
+  }
+  return result;
+}
+
 template <Type TYPE>
 __device__ inline u32 multiply_pair(u32 pair, u32 factors) {
   u32 result;
@@ -179,6 +191,17 @@ __device__ inline void await_previous_kernel() {
 #endif
 }
 
+// A kernel's first use of each line of its arguments misses the constant cache. This takes those
+// misses before the wait, where they cost nothing.
+__device__ inline void touch_arguments(const Call& call) {
+  u32 mixed = 0;
+#pragma unroll
+  for (int word = 0; word < sizeof(Call) / 4 + 15; word += 16) {
+    mixed ^= reinterpret_cast<const u32*>(&call)[min(word, int(sizeof(Call) / 4 - 1))];
+  }
+  if (mixed == ALL_LANES) __nanosleep(0);
+}
+
 __device__ inline void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -209,17 +232,21 @@ __device__ inline void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
+__device__ inline u32 address_in_block(u32 address, int rank) {
+  u32 remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
+  return remote;
+}
+
 template <int BLOCKS>
 __device__ inline float4 load_from_block(u32 address, int rank) {
   if constexpr (BLOCKS == 1) {
     return shared_at<float4>(address);
   } else {
-    u32 remote;
     float4 value;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
     asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
                  : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-                 : "r"(remote));
+                 : "r"(address_in_block(address, rank)));
     return value;
   }
 }

@@ -14,9 +14,9 @@ __device__ inline float exact_sum(const Call& call, const Matrix& matrix, Token 
   const RowSource source(call, matrix, token.expert, row);
   double sum = 0;
   const float token_scale = prepare_token<Type::float32>(
-      call, token, WarpTeam(), call.k / BLOCK, false, FromGlobalMemory{call, token},
+      call, token, WarpTeam(), call.k / BLOCK, false, FromGlobalMemory<false>{call, token},
       [&](ActivationBlock& inputs, int block, TokenScale) {
-        if (ROTATE && ROUNDING == Rounding::none) inputs.round_to_input_type();
+        if (ROTATE && ROUNDING == Rounding::none) inputs = inputs.packed();
         const uint4 words = source.block_codes(block);
         double block_sum = 0;
 #pragma unroll

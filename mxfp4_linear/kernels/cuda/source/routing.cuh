@@ -6,9 +6,16 @@
 
 // Returns -1 for an index that names no expert.
 __device__ inline int expert_of(const Call& call, int pair) {
-  const u64 index = call.index_bytes == 8 ? static_cast<const u64*>(call.top_k_index)[pair]
-                                          : static_cast<const u32*>(call.top_k_index)[pair];
-  return index < call.experts ? int(index) : -1;
+  // No branch on the type, so that a loop's loads can be in flight together.
+  const u32 words = u32(call.index_bytes) / 4;
+  const u32* index = static_cast<const u32*>(call.top_k_index) + pair * words;
+  const u32 low = index[0], high = index[words - 1] * (words - 1);
+  return (low < call.experts) & (high == 0) ? int(low) : -1;
+}
+
+// Also for a pair past the last.
+__device__ inline int expert_or_none(const Call& call, int pair) {
+  return expert_of(call, min(pair, call.tokens - 1)) | -(pair >= call.tokens);
 }
 
 __device__ inline float router_weight(const Call& call, int pair) {
@@ -34,7 +41,7 @@ __device__ inline int find_group(const Call& call, int pair, int expert, int* me
 #pragma unroll
   for (int turn = 0; turn < MOST_PAIRS / 32; ++turn) {
     const int other = turn * 32 + lane_id();
-    experts[turn] = other < call.tokens ? expert_of(call, other) : -1;
+    experts[turn] = expert_or_none(call, other);
   }
   int earlier = 0, count = 0;
 #pragma unroll

@@ -5,12 +5,13 @@
 // its own few. An expert's rows start at a multiple of eight, as the swizzle needs.
 #include "routing.cuh"
 
-constexpr int THREADS = 1024;  // at least the number of experts
+// A block has a thread for each expert, and for each of its own pairs.
+constexpr int MOST_THREADS = 1024;
 constexpr int OWN_PAIRS = 256;
 
 // Returns the sum over all earlier threads.
 __device__ inline u64 exclusive_scan(u64 value) {
-  __shared__ u64 warp_totals[THREADS / 32];
+  __shared__ u64 warp_totals[MOST_THREADS / 32];
   const auto scan_warp = [](u64 sum) {
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
@@ -22,32 +23,33 @@ __device__ inline u64 exclusive_scan(u64 value) {
   const u64 in_warp = scan_warp(value);
   if (lane_id() == 31) warp_totals[threadIdx.x / 32] = in_warp;
   __syncthreads();
-  const u64 total = warp_totals[lane_id()];
+  const u64 total = lane_id() < blockDim.x / 32 ? warp_totals[lane_id()] : 0;
   return __shfl_sync(ALL_LANES, scan_warp(total) - total, threadIdx.x / 32) + in_warp - value;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(MOST_THREADS)
     mxfp4_sort_pairs(const __grid_constant__ Call call) {
-  __shared__ int earlier[THREADS], later[THREADS], next_row[THREADS];  // for each expert
+  __shared__ int earlier[MOST_THREADS], later[MOST_THREADS], next_row[MOST_THREADS];  // by expert
   const int first_pair = blockIdx.x * OWN_PAIRS, pair = first_pair + threadIdx.x;
   earlier[threadIdx.x] = later[threadIdx.x] = 0;
+  touch_arguments(call);
   __syncthreads();
   await_previous_kernel();
   let_next_kernel_start();
 
   const bool is_own = threadIdx.x < OWN_PAIRS && pair < call.tokens;
-  const int own_expert = is_own ? expert_of(call, pair) : -1;
-  constexpr int BATCH = 8;  // loads in flight
-  for (int first = threadIdx.x; first < call.tokens; first += BATCH * THREADS) {
+  const int own_expert = expert_or_none(call, is_own ? pair : call.tokens);
+  constexpr int BATCH = 4;  // loads in flight
+  if (gridDim.x == 1 && own_expert >= 0) atomicAdd(later + own_expert, 1);
+  for (int first = threadIdx.x; gridDim.x > 1 && first < call.tokens; first += BATCH * blockDim.x) {
     int experts[BATCH];
 #pragma unroll
     for (int turn = 0; turn < BATCH; ++turn) {
-      const int other = first + turn * THREADS;
-      experts[turn] = other < call.tokens ? expert_of(call, other) : -1;
+      experts[turn] = expert_or_none(call, first + turn * blockDim.x);
     }
 #pragma unroll
     for (int turn = 0; turn < BATCH; ++turn) {
-      int* counts = first + turn * THREADS < first_pair ? earlier : later;
+      int* counts = first + turn * blockDim.x < first_pair ? earlier : later;
       if (experts[turn] >= 0) atomicAdd(counts + experts[turn], 1);
     }
   }
@@ -63,14 +65,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       call.token_tiles[1 + first_tile + tile] = {int(threadIdx.x), first_row + tile * height,
                                                  min(height, count - tile * height)};
     }
-    if (threadIdx.x == THREADS - 1) call.token_tiles[0].count = first_tile + tiles;
+    if (threadIdx.x == blockDim.x - 1) call.token_tiles[0].count = first_tile + tiles;
   }
 
   // The warps take turns, so that the order is the same on every call.
   const u32 same = __match_any_sync(ALL_LANES, own_expert);
   const int rank = __popc(same & (1u << lane_id()) - 1);
   int row = 0;
-  for (int turn = 0; turn < OWN_PAIRS / 32; ++turn) {
+  for (int turn = 0; turn * 32 < min(call.tokens - first_pair, OWN_PAIRS); ++turn) {
     __syncthreads();
     if (threadIdx.x / 32 == turn && own_expert >= 0 && rank == 0) {
       row = next_row[own_expert];

@@ -1,4 +1,4 @@
-// Large layers, gated layers and experts, on Hopper: a persistent, warp-specialized GEMM that runs
+// Up to a few hundred tokens, and experts, on Hopper: a persistent, warp-specialized GEMM that runs
 // after prepare_input.cu. One warpgroup only fetches, by TMA. Each of the others decodes its own
 // rows in registers and multiplies them by the tile's tokens. stream_k.cuh shares out the work.
 //
@@ -8,6 +8,7 @@
 // heights of the loops for an expert with fewer than TOKENS.
 #include "repair.cuh"
 #include "stream_step.cuh"
+#include "team_sums.cuh"
 
 struct TileTokens : TokenTile {
   const int* pair_of_row;
@@ -24,12 +25,22 @@ __device__ inline void store_box(const Call& call, const TileHeader& header, u32
   const int piece = threadIdx.x % PIECES;
   const int column = header.segment.first_row + group * GROUP_COLUMNS + piece * 8;
   if (column >= call.n) return;
+  constexpr int PASSES = ceil_div(BOX_TOKENS * PIECES, 128);
+  const auto token_of = [](int pass) -> int { return (pass * 128 + threadIdx.x % 128) / PIECES; };
+  // All loads go first: the compiler would not move one past a store to y.
+  uint4 lines[PASSES];
+  int rows[PASSES];
 #pragma unroll
-  for (int pass = 0; pass < ceil_div(BOX_TOKENS * PIECES, 128); ++pass) {
-    const int token = pass * 128 / PIECES + threadIdx.x % 128 / PIECES;
-    if (token >= tokens) break;
-    const uint4 outputs = shared_at<uint4>(box + token * BOX_LINE_BYTES + piece * 16);
-    u16* destination = call.y + u64(header.output_rows[first_token + token]) * call.n + column;
+  for (int pass = 0; pass < PASSES; ++pass) {
+    const int token = min(token_of(pass), tokens - 1);
+    lines[pass] = shared_at<uint4>(box + token * BOX_LINE_BYTES + piece * 16);
+    rows[pass] = header.output_rows[first_token + token];
+  }
+#pragma unroll
+  for (int pass = 0; pass < PASSES; ++pass) {
+    if (token_of(pass) >= tokens) break;
+    const uint4 outputs = lines[pass];
+    u16* destination = call.y + u64(rows[pass]) * call.n + column;
     if (ALIGNED_N) {
       *reinterpret_cast<uint4*>(destination) = outputs;
     } else {
@@ -42,40 +53,52 @@ __device__ inline void store_box(const Call& call, const TileHeader& header, u32
   }
 }
 
+// The sums are those of the tile's tokens from `start` on.
 template <int COUNT>
 __device__ inline void store_tile(const Call& call, const SharedMemory& shared,
                                   const TileHeader& header, const float (&sums)[TILES][COUNT],
-                                  int warp) {
+                                  int warp, int start = 0) {
   constexpr int WARP_PIECES = GROUP_COLUMNS / 32;
-  const int group = warp / 4, tokens = uniform(header.segment.tokens.count);
+  const int group = warp / 4, tokens = min(uniform(header.segment.tokens.count) - start, 2 * COUNT);
   const u32 box = shared_address(shared.output_boxes[group]);
-  const u32 own_pieces = box + lane_id() % 8 * BOX_LINE_BYTES + warp % 4 * WARP_PIECES * 16;
+  const u32 own_pieces = box + lane_id() % 8 * BOX_LINE_BYTES +
+                         (warp % 4 * WARP_PIECES + lane_id() / 8 % WARP_PIECES) * 16;
   RowTerms terms[QUAD_ROWS];
 #pragma unroll
   for (int row = 0; row < QUAD_ROWS; ++row) terms[row] = header.terms[stage_row(warp, row)];
 #pragma unroll
   for (int first = 0; first < 2 * COUNT; first += BOX_TOKENS) {
     if (first >= tokens) break;
+    constexpr int BOX_OCTETS = BOX_TOKENS / 8;
+    u32 pairs[BOX_OCTETS][WARP_PIECES];
 #pragma unroll
-    for (int token = first; token < min(first + BOX_TOKENS, 2 * COUNT); token += 8) {
+    for (int index = 0; index < BOX_OCTETS; ++index) {
+      const int octet = first / 8 + index;
+      if (octet >= COUNT / 4) break;
       float2 scales = {1, 1};
       if (SCALES_TOKENS) {
-        scales = *reinterpret_cast<const float2*>(header.token_scales + token + lane_in_quad() * 2);
+        const float* of_octet = header.token_scales + start + octet * 8;
+        scales = *reinterpret_cast<const float2*>(of_octet + lane_in_quad() * 2);
       }
 #pragma unroll
       for (int piece = 0; piece < WARP_PIECES; ++piece) {
         const int up = GATED ? 2 * piece : piece, gate = up + GATED;
         const auto output = [&](int odd, float scale) {
-          return activate(call, terms[up].finish(sum_at(sums, up, token / 8, odd), scale),
-                          terms[gate].finish(sum_at(sums, gate, token / 8, odd), scale));
+          return activate(call, terms[up].finish(sum_at(sums, up, octet, odd), scale),
+                          terms[gate].finish(sum_at(sums, gate, octet, odd), scale));
         };
-        const u32 pairs[1] = {round_pair<INPUT_TYPE>(output(0, scales.x), output(1, scales.y))};
-        write_transposed(own_pieces + (token - first) * BOX_LINE_BYTES + piece * 16, pairs);
+        pairs[index][piece] = round_pair<INPUT_TYPE>(output(0, scales.x), output(1, scales.y));
       }
     }
+    sync_threads(1 + group, 128);  // so that the box has been read
+#pragma unroll
+    for (int index = 0; index < BOX_OCTETS; ++index) {
+      if (first / 8 + index >= COUNT / 4) break;
+      write_transposed(own_pieces + index * 8 * BOX_LINE_BYTES, pairs[index]);
+    }
     sync_threads(1 + group, 128);
-    store_box(call, header, box, group, first, min(tokens - first, BOX_TOKENS));
-    sync_threads(1 + group, 128);
+    store_box(call, header, box, group % (ROW_WARPS / 4), start + first,
+              min(tokens - first, BOX_TOKENS));
   }
 }
 
@@ -89,16 +112,29 @@ __device__ inline void multiply_segment(const Call& call, const SharedMemory& sh
     multiplier.add_chunk(sums);
   } while (--chunks);
 
-  if (!uniform(header.segment.is_last)) return SplitSums(call, blockIdx.x, warp).leave(sums);
-#pragma unroll 1
-  for (int peer = uniform(header.segment.first_peer); peer < blockIdx.x; ++peer) {
-    SplitSums(call, peer, warp).add_to(sums);
+  // The next kernel's blocks crowd onto the first SMs with room, so it should find them all idle.
+  if constexpr (DIVIDES_K) {
+    const TeamSums teams(shared_address(shared.inputs), shared_address(&shared.team_barrier), warp);
+    teams.exchange(sums);
+    let_next_kernel_start();
+    if (teams.first_token() >= uniform(header.segment.tokens.count)) return;
+    TeamSums::Own own = {};
+    teams.add_up(own);
+    store_tile(call, shared, header, own, warp, teams.first_token());
+  } else if (SplitSums<WARPS, TOKENS>::complete(call, header.segment, warp, sums)) {
+    if (uniform(header.segment.ends_block)) let_next_kernel_start();
+    store_tile(call, shared, header, sums, warp);
   }
-  store_tile(call, shared, header, sums, warp);
 }
 
 __device__ inline void repair_tiles(const Call& call, int warp) {
   constexpr int COLUMNS = OUTPUT_ROWS / ROW_WARPS;
+  // Any warp may have stored the outputs. All blocks of a cluster have the same rows.
+  sync_threads(TeamSums::BARRIER_NAME, THREADS);
+  if constexpr (DIVIDES_K) {
+    if (SPLITS > 1) sync_cluster<SPLITS>();
+    if (warp >= ROW_WARPS || blockIdx.x % SPLITS != 0) return;
+  }
   TileScheduler scheduler(call);
   for (Segment segment; scheduler.next(segment);) {
     const int first_row = segment.first_row + warp * COLUMNS;
@@ -114,7 +150,7 @@ __device__ inline void repair_tiles(const Call& call, int warp) {
 
 __device__ inline void multiply_tiles(const Call& call, SharedMemory& shared, int warp) {
   Multiplier multiplier(shared, warp);
-  for (Pipeline<HEADERS> headers(shared.header_barriers);; headers.release()) {
+  for (Pipeline<HEADERS> headers(shared.header_barriers);; headers.release_as_lane()) {
     headers.await_filled();
     const TileHeader& header = shared.headers[headers.stage];
     const int chunks = uniform(header.segment.chunks),
@@ -128,11 +164,10 @@ __device__ inline void multiply_tiles(const Call& call, SharedMemory& shared, in
     } else {
       multiply_segment<TOKENS>(call, shared, header, multiplier, warp, chunks);
     }
-    __syncwarp();
   }
 }
 
-extern "C" __global__ void __launch_bounds__(BOUND_THREADS, 1)
+extern "C" __global__ void __launch_bounds__(BOUND_THREADS, 1) CLUSTER_SHAPE
     mxfp4_stream(const __grid_constant__ Call call, const __grid_constant__ TensorMap weight_map,
                  const __grid_constant__ TensorMap gate_map) {
   extern __shared__ __align__(1024) u8 shared_bytes[];
@@ -142,11 +177,13 @@ extern "C" __global__ void __launch_bounds__(BOUND_THREADS, 1)
     prefetch_map(weight_map);
     if (GATED) prefetch_map(gate_map);
     Pipeline<STAGES>(shared.input_barriers).initialize(1, WARPS);
-    Pipeline<DEPTH>(shared.weight_barriers).initialize(1, WARPS);
-    Pipeline<HEADERS>(shared.header_barriers).initialize(HEADER_WARPS, WARPS);
+    Pipeline<DEPTH>(shared.weight_barriers).initialize(1, THREADS);
+    Pipeline<HEADERS>(shared.header_barriers).initialize(HEADER_THREADS, THREADS);
+    TeamSums::initialize(shared_address(&shared.team_barrier));
     shared.has_unfit_rows = false;
     publish_to_async_readers();
   }
+  touch_arguments(call);
   fill_magnitude_table(shared.magnitude_table);
   __syncthreads();
 

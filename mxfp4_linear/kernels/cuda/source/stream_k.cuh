@@ -1,4 +1,5 @@
-// stream.cu's tile scheduler. It is the only part that tells a dense call from a grouped one.
+// The tile scheduler of stream.cu and prefill.cu. It is the only part that tells a dense call from
+// a grouped one.
 //
 // Blocks take whole tiles in turn. With stream-K, they share the chunks of the last one or two
 // waves evenly instead, so that no SM idles through a last, partial wave. A tile that is cut is
@@ -6,18 +7,22 @@
 //
 // A block takes its share backwards. So it first does the part that another block waits for, and
 // it waits only for blocks that were started before it.
+//
+// Where teams or a cluster divide K, a block has just one tile, and team_sums.cuh adds them up.
 #pragma once
+#include "barriers.cuh"
 #include "tiling.cuh"
 
-constexpr int CHUNK = 2 * STEP;  // of K: whole tiles of scales
+constexpr int CHUNK = 2 * STEP * K_WARPS;  // of K: a whole tile of scales for each team
 
 // Some chunks of one tile.
 struct Segment {
   TokenTile tokens;
   int first_row;
   int first_chunk, chunks;
-  bool is_last;    // of its tile
-  int first_peer;  // the blocks from here up to this one have the tile's earlier chunks
+  bool is_last;     // of its tile
+  bool ends_block;  // so that the next kernel may start
+  int first_peer;   // the blocks from here up to this one have the tile's earlier chunks
 };
 
 class TileScheduler {
@@ -25,8 +30,9 @@ class TileScheduler {
   __device__ explicit TileScheduler(const Call& call)
       : call(call),
         token_tiles(GROUPED ? call.token_tiles[0].count : ceil_div(call.tokens, TOKENS)) {
+    if (DIVIDES_K) return;
     const u32 tiles = token_tiles * row_tiles(), last_wave = tiles % gridDim.x;
-    const u32 shared_tiles = call.split_steps && last_wave ? min(tiles, last_wave + gridDim.x) : 0;
+    const u32 shared_tiles = call.flag_count && last_wave ? min(tiles, last_wave + gridDim.x) : 0;
     whole_tiles = tiles - shared_tiles;
     shared_chunks = shared_tiles * tile_chunks();
     share_end = start_of_share(blockIdx.x + 1);
@@ -35,9 +41,16 @@ class TileScheduler {
   // Returns false when the block has no more work.
   __device__ bool next(Segment& segment) {
     u32 tile = next_whole_tile;
-    if (tile < whole_tiles) {
+    if constexpr (DIVIDES_K) {
+      if (tile != blockIdx.x) return false;
+      const int first = tile % SPLITS * tile_chunks() / SPLITS;
+      const int end = (tile % SPLITS + 1) * tile_chunks() / SPLITS;
+      segment = {{}, 0, first, end - first, true, true, int(blockIdx.x)};
+      next_whole_tile += 1, tile /= SPLITS;
+    } else if (tile < whole_tiles) {
       next_whole_tile += gridDim.x;
-      segment = {{}, 0, 0, int(tile_chunks()), true, int(blockIdx.x)};
+      const bool ends_block = next_whole_tile >= whole_tiles && shared_chunks == 0;
+      segment = {{}, 0, 0, int(tile_chunks()), true, ends_block, int(blockIdx.x)};
     } else {
       const u32 share_start = start_of_share(blockIdx.x);
       if (share_end <= share_start) return false;
@@ -47,6 +60,7 @@ class TileScheduler {
       segment.chunks = share_end - start;
       segment.is_last = share_end == tile_start + tile_chunks();
       segment.first_peer = ((tile_start + 1) * workers() - 1) / shared_chunks;
+      segment.ends_block = start == share_start;
       share_end = start;
       tile = whole_tiles + shared_tile;
     }
@@ -85,11 +99,25 @@ class TileScheduler {
 
 // A warp's sums go to the same warp of the finishing block as they lie in its registers.
 // prepare_input.cu has cleared the flags.
+template <int WARP_COUNT, int HEIGHT>
 class SplitSums {
  public:
+  // Returns whether the warp now has the tile's whole sums, rather than having left its share.
+  template <int COUNT>
+  __device__ static bool complete(const Call& call, const Segment& segment, int warp,
+                                  float (&own)[TILES][COUNT]) {
+    if (!uniform(segment.is_last)) return SplitSums(call, blockIdx.x, warp).leave(own), false;
+#pragma unroll 1
+    for (int peer = uniform(segment.first_peer); peer < blockIdx.x; ++peer) {
+      SplitSums(call, peer, warp).add_to(own);
+    }
+    return true;
+  }
+
+ private:
   __device__ SplitSums(const Call& call, int block, int warp)
-      : flag(call.flags + block * WARPS + warp),
-        sums(call.partials + (block * WARPS + warp) * (TILES * OCTETS * 32) + lane_id()) {}
+      : flag(call.flags + block * WARP_COUNT + warp),
+        sums(call.partials + (block * WARP_COUNT + warp) * (TILES * HEIGHT * 4) + lane_id()) {}
 
   template <int COUNT>
   __device__ void leave(const float (&own)[TILES][COUNT]) const {
@@ -99,12 +127,12 @@ class SplitSums {
       __stcg(sums + index * 32, {four[0], four[1], four[2], four[3]});
     }
     __syncwarp();
-    if (lane_id() == 0) asm volatile("st.release.gpu.u32 [%0], 1;" ::"l"(flag) : "memory");
+    asm volatile(ONE_LANE "st.release.gpu.u32 [%0], 1; }" ::"l"(flag) : "memory");
   }
 
   template <int COUNT>
   __device__ void add_to(float (&own)[TILES][COUNT]) const {
-    for (u32 is_there = 0; !is_there;) {
+    for (u32 is_there = 0; !__all_sync(ALL_LANES, is_there);) {
       asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(is_there) : "l"(flag) : "memory");
     }
 #pragma unroll
@@ -115,7 +143,6 @@ class SplitSums {
     }
   }
 
- private:
   u32* const flag;
   float4* const sums;
 };

@@ -6,7 +6,7 @@
 // Where one of a quad's rows lies in a stage. A tile's two fragment rows are eight apart, or else
 // the same row of the weight and the gate, so that the activation needs no other thread.
 __device__ inline u32 stage_row(int warp, int row_in_quad) {
-  const u32 tile = warp * TILES + row_in_quad / 2, half = row_in_quad % 2;
+  const u32 tile = warp % ROW_WARPS * TILES + row_in_quad / 2, half = row_in_quad % 2;
   return (GATED ? half * OUTPUT_ROWS + tile * 8 : tile * 16 + half * 8) + quad_id();
 }
 
@@ -16,11 +16,13 @@ class Multiplier {
       : shared(shared),
         inputs(shared.input_barriers),
         weights(shared.weight_barriers),
-        turns(warp) {
+        turns(warp),
+        team(K_WARPS == 1 ? 0 : warp / ROW_WARPS) {
     const u32 row = stage_row(warp, 0), line = lane_in_quad() * 2 + row / 8 % 2;
-    first_codes = kept_in_register(row / 16 * 2048 + line * 128 + (row % 8 ^ line) * 16);
-    first_scale = kept_in_register(row / 32 * SCALE_TILE_BYTES + lane_in_quad() * 64 +
-                                   row % 16 * 4 + row / 16 % 2);
+    first_codes =
+        kept_in_register((row / 16 * K_WARPS + team) * 2048 + line * 128 + (row % 8 ^ line) * 16);
+    first_scale = kept_in_register((row / 32 * K_WARPS + team) * SCALE_TILE_BYTES +
+                                   lane_in_quad() * 64 + row % 16 * 4 + row / 16 % 2);
   }
 
   __device__ void start_tile(const TileHeader& header, int warp) {
@@ -49,8 +51,8 @@ class Multiplier {
   __device__ uint4 codes(int step, int row) const {
     const u32 lower_eight = distance(row) % 16 / 8;
     const u8* start = shared.weights[weights.stage].codes + (first_codes ^ lower_eight * 16);
-    return *reinterpret_cast<const uint4*>(start + distance(row) / 16 * 2048 + lower_eight * 128 +
-                                           step * 1024);
+    return *reinterpret_cast<const uint4*>(start + distance(row) / 16 * K_WARPS * 2048 +
+                                           lower_eight * 128 + step * 1024);
   }
 
   __device__ u32 level(int step, int row) const {
@@ -61,15 +63,13 @@ class Multiplier {
 
   __device__ u32 await_inputs() const {
     inputs.await_filled();
-    return descriptor_address(shared_address(shared.inputs)) + inputs.stage * (STAGE_BYTES / 16);
+    return descriptor_address(shared_address(shared.inputs[0][team])) +
+           inputs.stage * (K_WARPS * STAGE_BYTES / 16);
   }
 
   // Only after a `wgmma` has taken what was read. A barrier does not wait for loads in flight, and
   // behind the tensor cores' traffic they can be slower than the next copy.
-  __device__ void release_weights() {
-    __syncwarp();
-    weights.release();
-  }
+  __device__ void release_weights() { weights.release_as_lane(); }
 
   // One word's instructions run while the next is decoded.
   template <int COUNT>
@@ -135,6 +135,7 @@ class Multiplier {
   Pipeline<STAGES> inputs;
   Pipeline<DEPTH> weights;
   const Turns<IS_FLOAT8 && WARPS == 8 && TILES == 2 && (TOKENS > 64)> turns;
+  const int team;
   u32 first_codes, first_scale;
   int offsets[QUAD_ROWS];
 };

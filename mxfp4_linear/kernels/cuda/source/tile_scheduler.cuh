@@ -1,10 +1,8 @@
-// The tile scheduler of gemm.cu and prefill.cu: which tiles and steps a team of warps takes, and
-// the requests that run ahead of it.
+// The tile scheduler of gemm.cu: which tiles and steps a team of warps takes, and the requests that
+// run ahead of it.
 #pragma once
 #include "input_ring.cuh"
 #include "weight_ring.cuh"
-
-constexpr bool DIVIDES_K = K_WARPS * SPLITS > 1;
 
 // The steps of K that a team of warps sums.
 struct StepRange {

@@ -8,6 +8,7 @@
 #include "call.cuh"
 
 constexpr int WARPS = ROW_WARPS * K_WARPS;
+constexpr bool DIVIDES_K = K_WARPS * SPLITS > 1;
 constexpr int THREADS = 32 * WARPS;
 constexpr int QUAD_ROWS = 2 * TILES;
 constexpr int WARP_ROWS = 16 * TILES;

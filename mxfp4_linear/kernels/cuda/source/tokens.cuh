@@ -27,17 +27,34 @@ struct LargestHalves {
   }
 };
 
+template <class Combine>
+__device__ inline float reduce_warp(float value, Combine combine) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+  }
+  return value;
+}
+
+// Magnitudes, NaN included, are in the order of their bits.
+__device__ inline float reduce_warp(float magnitude, Largest) {
+  return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(magnitude)));
+}
+
+__device__ inline float reduce_warp(float halves, LargestHalves) {
+  const u32 bits = __float_as_uint(halves);
+  const u32 upper = __reduce_max_sync(ALL_LANES, bits),
+            lower = __reduce_max_sync(ALL_LANES, u32(u16(bits)));
+  return __uint_as_float(upper & 0xFFFF0000 | lower);
+}
+
 struct WarpTeam {
   __device__ int first() const { return lane_id(); }
   __device__ int size() const { return 32; }
 
   template <class Combine>
   __device__ float reduce(int, float value, Combine combine) const {
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
-    }
-    return value;
+    return reduce_warp(value, combine);
   }
 };
 
@@ -51,6 +68,7 @@ class BlockTeam {
 
   __device__ static int number() { return threadIdx.x / 4 % TEAMS; }
   __device__ int first() const {
+    if (TEAMS == 1) return threadIdx.x;
     const int index = threadIdx.x / 4 / TEAMS * 4 + lane_in_quad();
     return index < size() ? index : 1 << 30;  // the quads that are left over take nothing
   }
@@ -58,6 +76,12 @@ class BlockTeam {
 
   template <class Combine>
   __device__ float reduce(int line, float value, Combine combine) const {
+    if constexpr (TEAMS == 1) {
+      value = reduce_warp(value, combine);
+      if (lane_id() == 0) meeting[line][threadIdx.x / 32] = value;
+      __syncthreads();
+      return reduce_warp(lane_id() < threads / 32 ? meeting[line][lane_id()] : 0, combine);
+    }
     constexpr int GROUP = TEAMS < 8 ? 32 : 4 * TEAMS;  // threads that leave one value for each team
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
@@ -103,6 +127,8 @@ struct TokenScale {
   }
 };
 
+constexpr bool WORKS_BY_BLOCK = ROTATE || ROUNDING == Rounding::mxfp4;
+
 enum class Source { input, norm_weight, residual };
 constexpr int SOURCES = 1 + NORM + RESIDUAL;
 
@@ -112,12 +138,13 @@ __device__ inline const u16* row_of(const Call& call, Source source, Token token
   return (source == Source::input ? call.x : call.residual) + u64(token.input_row(call)) * call.k;
 }
 
+template <bool ACROSS>
 struct FromGlobalMemory {
   const Call& call;
   Token token;
 
   __device__ PackedBlock operator()(Source source, int index) const {
-    return PackedBlock::load(row_of(call, source, token), call.k, 0, index);
+    return PackedBlock::load<ACROSS>(row_of(call, source, token), call.k, index);
   }
 };
 
@@ -132,10 +159,11 @@ __device__ inline void prefetch_norm_weight(const Call& call) {
 // to be rounded to OPERAND. A team with a thread for every block reads the token only once. Every
 // thread of the team calls this, with no blocks if the team has no token. Returns the token's
 // scale.
-template <Type OPERAND, class Team, class Load, class Store>
+template <Type OPERAND, bool ACROSS = false, class Team, class Load, class Store>
 __device__ inline float prepare_token(const Call& call, Token token, const Team& team, int blocks,
                                       bool writes_residual, Load load, Store store) {
   constexpr bool IS_SCALED = ROUNDING == Rounding::float8 || OPERAND == Type::float8;
+  static_assert(!(ACROSS && WORKS_BY_BLOCK));
   const bool stays_in_registers = blocks <= team.size();
   const auto for_own_blocks = [&](auto visit) {
 #pragma unroll 1
@@ -143,20 +171,20 @@ __device__ inline float prepare_token(const Call& call, Token token, const Team&
   };
 
   ActivationBlock block;
-  PackedBlock norm_weights;
+  PackedBlock packed, norm_weights;
   const auto fetch = [&](int index, bool is_first_time) {
-    PackedBlock packed = load(Source::input, index);
+    packed = load(Source::input, index);
     if constexpr (NORM) norm_weights = load(Source::norm_weight, index);
     if constexpr (RESIDUAL) {
       packed.add(load(Source::residual, index));
       if (is_first_time && writes_residual) {
-        packed.store(call.new_residual, call.k, token.output_row, index);
+        packed.store<ACROSS>(call.new_residual + u64(token.output_row) * call.k, call.k, index);
       }
     }
-    block = packed;
     if constexpr (WEIGHS_INPUT) {
+      block = packed;
       block.multiply(router_weight(call, token.output_row));
-      block.round_to_input_type();
+      packed = block.packed();
     }
   };
 
@@ -165,17 +193,19 @@ __device__ inline float prepare_token(const Call& call, Token token, const Team&
     float squares = 0;
     for_own_blocks([&](int index) {
       fetch(index, true);
-      squares += block.sum_of_squares();
+      squares += ActivationBlock(packed).sum_of_squares();
     });
     inverse_norm = rsqrtf(__fdividef(team.reduce(0, squares, Sum()), call.k) + call.epsilon);
   }
   const auto transform = [&](int index) {
     if (!(NORM && stays_in_registers)) fetch(index, false);
     if constexpr (NORM) {
+      block = packed;
       block.multiply(inverse_norm);
       block.multiply(norm_weights);
-      block.round_to_input_type();
+      packed = block.packed();
     }
+    block = packed;
     return block.apply_scheme();
   };
 
@@ -184,7 +214,7 @@ __device__ inline float prepare_token(const Call& call, Token token, const Team&
     float largest = 0;
     for_own_blocks([&](int index) {
       transform(index);
-      largest = max_or_nan(largest, block.largest());
+      largest = max_or_nan(largest, WORKS_BY_BLOCK ? block.largest() : packed.largest());
     });
     scale =
         TokenScale::for_e4m3(team.reduce(1, largest, Largest()), call.input_scale, token.expert);
@@ -202,6 +232,7 @@ __device__ inline float prepare_token(const Call& call, Token token, const Team&
 
   for_own_blocks([&](int index) {
     if (!(IS_SCALED && stays_in_registers)) transform(index);
+    if (!WORKS_BY_BLOCK) block = packed;  // which took half the registers meanwhile
     if constexpr (ROUNDING == Rounding::float8 && OPERAND != Type::float8) {
       block.multiply(scale.factor);
       block.round_to_e4m3();

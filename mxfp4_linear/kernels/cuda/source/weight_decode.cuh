@@ -89,8 +89,10 @@ __device__ inline void fill_magnitude_table(MagnitudeTable& table) {
 // Decodes the eight codes of a word, in order.
 __device__ inline uint2 decode_float8(u32 word, uint2 magnitudes) {
   const u32 indices = word & 0x77777777u, even_signs = word << 4;
+  // A shift by 16, on the multiplier. All else here competes for the integer unit.
+  const u32 upper_indices = __dp2a_lo(indices, 0x0100u, 0u);
   return {pick_bytes(magnitudes.x, magnitudes.y, indices) |
               pick_bytes(even_signs, word, 0x5140) & 0x80808080u,
-          pick_bytes(magnitudes.x, magnitudes.y, indices >> 16) |
+          pick_bytes(magnitudes.x, magnitudes.y, upper_indices) |
               pick_bytes(even_signs, word, 0x7362) & 0x80808080u};
 }

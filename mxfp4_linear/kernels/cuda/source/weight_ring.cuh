@@ -50,14 +50,15 @@ struct RowSource {
     return __ldcg(reinterpret_cast<const uint4*>(codes + block * 256));
   }
   __device__ uint2 half_block_codes(u32 block, int half) const {
-    return __ldcg(reinterpret_cast<const uint2*>(codes + block * 256) + half);
+    return __ldca(reinterpret_cast<const uint2*>(codes + block * 256) + half);
   }
+  // A tile's lanes cover a step between them, if each names the block of its place in the quad.
   __device__ void prefetch(u32 block) const {
     prefetch_line(codes + block * 256);
     prefetch_line(scales + block / 8 * SCALE_TILE_BYTES + block % 4 * 64);
   }
   __device__ int block_scale(u32 block) const {
-    return scales[block / 8 * SCALE_TILE_BYTES + block % 4 * 64 + block % 8 / 4 * 2];
+    return __ldca(scales + (block / 8 * SCALE_TILE_BYTES + block % 4 * 64 + block % 8 / 4 * 2));
   }
 };
 

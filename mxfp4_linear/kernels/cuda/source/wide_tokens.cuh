@@ -52,11 +52,12 @@ class WideInputs {
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
       const u32 piece = line(pass, step) * 8 + half * 4 + threadIdx.x % 2 * 2;
-      low[pass] = __ldcg(reinterpret_cast<const uint4*>(call.scratch) + piece);
-      high[pass] = __ldcg(reinterpret_cast<const uint4*>(call.scratch) + piece + 1);
+      // Through L1, since each of these takes half of a sector.
+      low[pass] = __ldca(reinterpret_cast<const uint4*>(call.scratch) + piece);
+      high[pass] = __ldca(reinterpret_cast<const uint4*>(call.scratch) + piece + 1);
       if (half == 0)
         exponents[pass] =
-            __ldcg(reinterpret_cast<const u32*>(call.block_scales) + line(pass, step));
+            __ldca(reinterpret_cast<const u32*>(call.block_scales) + line(pass, step));
     }
   }
 
@@ -126,8 +127,8 @@ __device__ inline void multiply_wide(float (&sums)[TILES][COUNT], Inputs inputs,
       const RowSource source = own_row.of_lane(first_lane + row * lane_stride);
       next_words[row] = source.half_block_codes(step * 4 + lane_in_quad(), half);
       if (half == 0) next_scales[row] = source.block_scale(step * 4 + lane_in_quad());
-      if (half == 1) source.prefetch(min(step + 3, end_step - 1) * 4 + lane_in_quad());
     }
+    if (half == 1) own_row.prefetch(min(step + 3, end_step - 1) * 4 + lane_in_quad());
   };
   load(first_step, 0);
 #pragma unroll 1
