@@ -10,8 +10,10 @@ also counts the time that one which was launched early spends waiting.
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
+import operator
 import os
 import statistics
 import sys
@@ -63,7 +65,7 @@ VARIABLES = {
     "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
 }
-STEPS, REPEATS = 16, 5
+STEPS, REPEATS, CHECKED_PROMPTS = 16, 5, 128
 PREFILL_PROMPTS, PREFILL_LENGTH = 8, 500
 
 
@@ -161,10 +163,8 @@ def run_engine(name, arguments, pipe):
     for batch in arguments.batch:
         generate(llm, batch, 1, STEPS)
     generate(llm, PREFILL_PROMPTS, PREFILL_LENGTH, 1)
-    (sample,) = generate(llm, 1, 16, 8, logprobs=0)
     result = {
-        "tokens": list(sample.token_ids),
-        "logprobs": [next(iter(step.values())).logprob for step in sample.logprobs],
+        "answers": {batch: first_answers(llm, batch) for batch in arguments.batch},
         "start_seconds": round(time.monotonic() - began),
     }
     pipe.send("ready")
@@ -277,14 +277,19 @@ def weight_shapes(config):
     yield "lm_head", [config["vocab_size"], hidden]
 
 
-def generate(llm, batch, prompt_length, tokens, **options):
+def generate(llm, batch, prompt_length, tokens, first=0):
     from vllm import SamplingParams
 
-    prompts = [{"prompt_token_ids": list(range(i, i + prompt_length))} for i in range(batch)]
-    sampling = SamplingParams(
-        temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **options
-    )
+    starts = range(first, first + batch)
+    prompts = [{"prompt_token_ids": list(range(i, i + prompt_length))} for i in starts]
+    sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
     return [each.outputs[0] for each in llm.generate(prompts, sampling, use_tqdm=False)]
+
+
+def first_answers(llm, batch):
+    """One decode step from each prompt. Longer texts would part for good at the first near tie."""
+    batches = (generate(llm, batch, 1, 1, first) for first in range(0, CHECKED_PROMPTS, batch))
+    return [answer.token_ids[0] for answers in batches for answer in answers]
 
 
 def median_seconds(*request):
@@ -338,12 +343,16 @@ def print_table(results):
                 f"{name:<14}{batch:>5}{row['kernel_ms']:>11.3f}{row['busy_ms']:>9.3f}{ratio:>10.2f}"
                 f"{row['tokens_per_second']:>10.0f}{row['graphs_per_step']:>15.1f}"
             )
-    print(f"\n{'case':<14}prefill tokens/s  start s  first logprob  greedy tokens")
+    print(f"\n{'case':<14}prefill tokens/s  start s")
     for name, result in results.items():
-        print(
-            f"{name:<14}{result['prefill_tokens_per_second']:>16.0f}{result['start_seconds']:>9}"
-            f"{result['logprobs'][0]:>15.3f}  {result['tokens']}"
+        print(f"{name:<14}{result['prefill_tokens_per_second']:>16.0f}{result['start_seconds']:>9}")
+    print("\nShare of prompts with the same next token, by batch:")
+    for (name, one), (other_name, other) in itertools.combinations(results.items(), 2):
+        shares = (
+            statistics.fmean(map(operator.eq, answers, other["answers"][batch]))
+            for batch, answers in one["answers"].items()
         )
+        print(f"{name:<14}{other_name:<14}", *(f"{share:>6.0%}" for share in shares))
 
 
 if __name__ == "__main__":
