@@ -17,7 +17,7 @@ from mxfp4_linear.kernels.cuda.plans import (
     WholeTokensPlan,
 )
 from mxfp4_linear.kernels.cuda.stream_plan import StreamPlan
-from mxfp4_linear.kernels.cuda.traits import whole_token_steps
+from mxfp4_linear.kernels.cuda.traits import streams_input, whole_token_steps
 from mxfp4_linear.kernels.hardware import H100
 from mxfp4_linear.kernels.problem import Problem
 from mxfp4_linear.operation import W4A4, W4A8, W4A16, Operation
@@ -85,6 +85,22 @@ def test_matches_the_reference(problem, plan):
         n=2 * plan.rows + (24 if isinstance(plan, PrefillPlan) else 20),
         k=k,
     )
+
+
+@pytest.mark.parametrize(("tile_tokens", "tokens"), [(8, 5), (16, 16), (24, 17), (32, 31)])
+@pytest.mark.parametrize(
+    ("row_warps", "k_warps", "splits"), [(1, 8, 1), (3, 5, 2), (2, 2, 2), (14, 1, 4)]
+)
+def test_the_decode_kernel_may_start_before_x_has_arrived(
+    tile_tokens, tokens, row_warps, k_warps, splits
+):
+    problem = Problem(H100, Operation(W4A16), tile_tokens, 100, K)
+    tiling = {"row_warps": row_warps, "k_warps": k_warps, "splits": splits, "depth": 2}
+    plan = replace(
+        best_of_kind(problem, DecodePlan, tiles=1), chunk_steps=23 // splits + 1, **tiling
+    )
+    assert streams_input(problem, plan)
+    check(problem, plan, tokens, n=100)
 
 
 @pytest.mark.parametrize("flavour", ["w4a4", "w4a8", "w4a4-wide-rows"])

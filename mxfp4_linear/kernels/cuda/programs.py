@@ -22,6 +22,7 @@ from mxfp4_linear.kernels.cuda.traits import (
     multiplies_float16,
     prepares_input,
     shares_an_sm,
+    streams_input,
 )
 from mxfp4_linear.kernels.problem import Problem
 from mxfp4_linear.kernels.runtime.compiler import Program
@@ -83,6 +84,7 @@ def projection_programs(problem: Problem, plan: CudaPlan) -> list[Program]:
             "MIN_BLOCKS": getattr(plan, "blocks_per_sm", 1 + shares_an_sm(problem, plan)),
             "WHOLE_TOKENS": isinstance(plan, WholeTokensPlan),
             "FOLLOWS_GATE_UP": follows_gate_up,
+            "STREAMS_INPUT": streams_input(problem, plan),
         }
         return [_program("decode", problem, settings, cluster=plan.splits)]
     assert isinstance(plan, WgmmaPlan)

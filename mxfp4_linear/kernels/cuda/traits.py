@@ -20,6 +20,8 @@ from mxfp4_linear.kernels.problem import Problem
 from mxfp4_linear.weights.layout import ceil_div, round_up
 
 _MOST_WEIGHTS_TO_SHARE = 20_000_000
+_FEWEST_TOKENS_TO_STREAM = 8
+_MOST_ROUNDS_TO_STREAM = 7  # each takes a barrier, which in a longer loop costs more than it gains
 
 
 def down_projection(problem: Problem, plan: CudaPlan) -> tuple[Problem, CudaPlan]:
@@ -56,6 +58,17 @@ def shares_an_sm(problem: Problem, plan: CudaPlan) -> bool:
 def transforms_input(problem: Problem) -> bool:
     operation = problem.operation
     return operation.scheme.rounds_inputs or operation.rotate or operation.norm
+
+
+def streams_input(problem: Problem, plan: CudaPlan) -> bool:
+    """Whether source/decode.cu starts to multiply before all of x has arrived."""
+    steps = plan.split(problem.k).length // STEP
+    return (
+        type(plan) is DecodePlan
+        and plan.tokens >= _FEWEST_TOKENS_TO_STREAM
+        and not transforms_input(problem)
+        and steps <= min(plan.chunk_steps, _MOST_ROUNDS_TO_STREAM * plan.k_warps)
+    )
 
 
 def needs_whole_tokens(problem: Problem) -> bool:

@@ -59,11 +59,6 @@ __device__ inline void copy_bytes(u32 destination, const void* source, u32 bytes
                : "memory");
 }
 
-// Warpgroups meet at named barriers. Number 0 is `__syncthreads`.
-__device__ inline void sync_threads(int name, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
-
 // A thread's place in a circle of COUNT stages, each with a barrier for "filled" and one for
 // "drained". A new stage counts as drained.
 template <int COUNT>

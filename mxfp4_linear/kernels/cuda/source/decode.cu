@@ -5,7 +5,8 @@
 // Hopper a cluster of SPLITS blocks divides K further, which also divides the traffic for x. With a
 // gate, the second half of the row warps take it.
 //
-// Setting: FOLLOWS_GATE_UP. The previous kernel is then ours, and has waited for all before it.
+// Settings: FOLLOWS_GATE_UP (the previous kernel is ours, and has waited for all before it), and
+// STREAMS_INPUT (x needs no pass and fits whole, so its first steps can arrive with their weights).
 #include "decode_input.cuh"
 #include "partial_sums.cuh"
 #include "repair.cuh"
@@ -101,7 +102,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) CLUSTER_SHAPE
   const auto fill_ring = [&] {
 #pragma unroll
     for (int ahead = 0; ahead < DEPTH; ++ahead) {
-      ring.request(source, step + ahead * K_WARPS, step + ahead * K_WARPS < end_step);
+      const int later = step + ahead * K_WARPS;
+      if (STREAMS_INPUT) {  // the last slot brings all the rest, which spares the main loop
+        const int end = ahead + 1 < DEPTH ? min(later + 1, end_step) : end_step;
+#pragma unroll 1
+        for (int each = later; each < end; each += K_WARPS) {
+          input.request_step(call, each, each - first_step);
+        }
+      }
+      ring.request(source, later, later < end_step);
     }
   };
 
@@ -115,14 +124,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) CLUSTER_SHAPE
 
   // The small loads go first, or they would queue behind megabytes of weights.
   const RowSetup setup(call, first_row, is_gate, tokens.expert);
-  input.request(call, first_held, min(call.chunk_steps, end_held - first_held));
+  if (!STREAMS_INPUT) input.request(call, first_held, min(call.chunk_steps, end_held - first_held));
   if (!FOLLOWS_GATE_UP) fill_ring();
   await_copies<FOLLOWS_GATE_UP ? 0 : DEPTH>();
 
   Sums sums = {};
   for (int chunk = first_held;;) {
     const int chunk_end = WHOLE_TOKENS ? end_step : min(chunk + call.chunk_steps, end_step);
-    __syncthreads();
+    if (!STREAMS_INPUT) __syncthreads();
     if (TRANSFORMS_INPUT) {
       input.transform(call, WHOLE_TOKENS ? end_held : chunk_end - chunk);
       __syncthreads();
@@ -134,13 +143,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) CLUSTER_SHAPE
       uint4 codes[QUAD_ROWS];
       u32 levels[QUAD_ROWS];
       ring.await_slot();
+      if (STREAMS_INPUT && ROW_WARPS > 1) sync_threads(1 + k_warp, 32 * ROW_WARPS);
 #pragma unroll
       for (int row = 0; row < QUAD_ROWS; ++row) codes[row] = ring.codes(row);
       ring.levels(first_row, step, offsets, levels);
       ring.request(source, step + DEPTH * K_WARPS, step + DEPTH * K_WARPS < end_step);
       multiply_step(sums, codes, levels, input, step - chunk);
     }
-    if (chunk_end == end_step) break;
+    if (STREAMS_INPUT || chunk_end == end_step) break;
     chunk = chunk_end;
     __syncthreads();
     input.request(call, chunk, min(call.chunk_steps, end_step - chunk));

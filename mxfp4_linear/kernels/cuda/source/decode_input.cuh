@@ -64,6 +64,21 @@ class SharedInput {
     commit_copies();
   }
 
+  // The warps that will read a step copy it, in the group of their next weights.
+  __device__ void request_step(const Call& call, int step, int place) const {
+    constexpr int TEAM = 32 * ROW_WARPS, PASS_TOKENS = TEAM / 16;
+    const int piece = threadIdx.x % 16, own = threadIdx.x % TEAM / 16;
+    const int column = step * STEP + piece * 8;
+    const u16* source = call.x + u64(own) * call.k + min(column, call.k - 8);
+    const u32 target = at(place, own, piece / 4, piece % 4);
+#pragma unroll
+    for (int first = 0; first < TOKENS; first += PASS_TOKENS) {
+      if (first + own >= tokens.count) continue;
+      copy_16_bytes_or_zeros_async(target + first * STEP * 2, source + u64(first) * call.k,
+                                   column < call.k);
+    }
+  }
+
   // Rotates and rounds in place, and leaves the pairs in the order that `operands` returns.
   __device__ void transform(const Call& call, int steps) const {
     if constexpr (WHOLE_TOKENS) {

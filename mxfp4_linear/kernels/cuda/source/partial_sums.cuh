@@ -73,7 +73,7 @@ class PartialSums {
   template <class Tokens>
   __device__ void reduce_and_store(const Call& call, const Tokens& members, int first_row,
                                    const RowTerms* block_terms) const {
-    sync_cluster<SPLITS>();
+    share_with_cluster<SPLITS>();
     const int row = threadIdx.x % ROW_THREADS * 4, gate_row = row + GATED * OUTPUT_ROWS;
     RowTerms terms[4], gate_terms[4];
 #pragma unroll

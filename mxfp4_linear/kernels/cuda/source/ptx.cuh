@@ -130,6 +130,11 @@ __device__ inline Value& shared_at(u32 address) {
   return *static_cast<Value*>(__cvta_shared_to_generic(address));
 }
 
+// Some of a block's warps meet at a named barrier. Number 0 is `__syncthreads`.
+__device__ inline void sync_threads(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
 // Weights that no other block will read leave L2 first, so that x and y stay there.
 __device__ inline u64 cache_policy(bool is_read_once) {
   u64 first, normal;
@@ -230,6 +235,18 @@ __device__ inline void sync_cluster() {
 // Waits for the cluster without publishing this block's stores, which would cost a round trip.
 __device__ inline void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// Publishes only the stores to shared memory, where the compiler can say that.
+template <int BLOCKS>
+__device__ inline void share_with_cluster() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  if constexpr (BLOCKS > 1) {
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+    return meet_cluster();
+  }
+#endif
+  sync_cluster<BLOCKS>();
 }
 
 __device__ inline u32 address_in_block(u32 address, int rank) {
