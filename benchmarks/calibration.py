@@ -2,7 +2,8 @@
 
 python benchmarks/calibration.py
 
-Reading the source, building the model and writing the checkpoint are not timed.
+Reading the source, building the model and writing the checkpoint are not timed. The output head's
+gradients are counted for every block; `convert` takes them once, but on the host.
 """
 
 import copy
@@ -21,7 +22,7 @@ from mxfp4_linear.operation import Operation
 
 BLOCKS = 32
 SHAPE = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
-SEQUENCES, LENGTH = 112, 1024  # what calibration chooses for this width
+SEQUENCES, LENGTH = 64, 896  # what calibration chooses for this width
 ROWS_AT_ONCE, TIMED_STEPS = 64, 32
 
 

@@ -1,5 +1,6 @@
 """A model's decoder blocks, run one at a time, so that only one is ever in float on the device."""
 
+import copy
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -36,8 +37,14 @@ class Stream:
         blocks: Sequence[nn.Module],
         sequences: Sequence[torch.Tensor],
     ) -> None:
-        self._hidden, self._calls = _record_calls(model, blocks, sequences)
-        self._lengths = [ids.numel() for ids in sequences]
+        self._model, self._blocks, self._sequences = model, blocks, sequences
+        self._recorder = recorder = _Recorder(len(blocks))
+        with _standing_in(blocks, recorder.stand_in):  # so the blocks need no weights yet
+            for ids in sequences:
+                with explaining(f"the model cannot run on {ids.numel()} tokens"):
+                    recorder.record(partial(self._run_model, ids))
+        self._hidden, self._calls = recorder.inputs, recorder.calls
+        self._dtype = self._hidden[0].dtype
         self.current = 0  # the sequence that is running
 
     def __len__(self) -> int:
@@ -45,10 +52,19 @@ class Stream:
 
     @property
     def current_length(self) -> int:
-        return self._lengths[self.current]
+        return self._sequences[self.current].numel()
 
-    def run(self, block: nn.Module, index: int) -> torch.Tensor:
-        """Return the next block's output for one sequence, in float32."""
+    def hidden(self, index: int) -> torch.Tensor:
+        return self._hidden[index]
+
+    def bookmark(self) -> "Stream":
+        """A copy that stays at this block, in half the memory."""
+        other = copy.copy(self)
+        other._hidden, other._calls = list(map(shelved, self._hidden)), self._calls[:1]
+        return other
+
+    def run(self, block: nn.Module, index: int, hidden: torch.Tensor | None = None) -> torch.Tensor:
+        """Return the next block's float32 output for a sequence, or for `hidden` in its place."""
         device = next(block.parameters()).device
 
         def move(tensor: torch.Tensor) -> torch.Tensor:
@@ -58,13 +74,33 @@ class Stream:
         args, values = _map_tensors(move, call.args), _map_tensors(move, call.kwargs.values())
         kwargs = dict(zip(call.kwargs, values, strict=True))
         with explaining("a block cannot run apart from the others"):
-            output = block(move(self._hidden[index]), *args, **kwargs)
+            output = block(move(self._hidden[index] if hidden is None else hidden), *args, **kwargs)
         return output if isinstance(output, torch.Tensor) else output[0]
 
     def advance(self, block: nn.Module) -> None:
         for index in range(len(self)):
             self._hidden[index] = self.run(block, index).cpu()
         del self._calls[0]
+
+    def finish(self, index: int, hidden: torch.Tensor) -> torch.Tensor:
+        """Return a sequence's logits, given the last block's output."""
+        output = self._recorder.as_output(hidden.to(self._model.device, self._dtype))
+        with (
+            _standing_in(self._blocks, lambda _: lambda *args, **kwargs: output),
+            explaining("the model cannot run without its blocks"),
+        ):
+            return self._run_model(self._sequences[index])[0][0]
+
+    def _run_model(self, ids: torch.Tensor) -> Any:
+        return self._model(input_ids=ids.to(self._model.device), use_cache=False)
+
+
+def rows_of(x: torch.Tensor) -> torch.Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
+def shelved(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.bfloat16().cpu()
 
 
 def main_stack(layer_paths: Iterable[str]) -> str:
@@ -73,27 +109,20 @@ def main_stack(layer_paths: Iterable[str]) -> str:
     return stacks.most_common(1)[0][0]
 
 
-def _record_calls(
-    model: Any, blocks: Sequence[nn.Module], sequences: Sequence[torch.Tensor]
-) -> tuple[list[torch.Tensor], list[list[Call]]]:
-    """Return each sequence's input to the first block, and each block's call for each sequence.
-
-    The model runs with its blocks passed over, so they need no weights yet.
-    """
-    recorder = _Recorder(len(blocks))
+@contextmanager
+def _standing_in(
+    blocks: Sequence[nn.Module], stand_in: Callable[[int], Callable[..., Any]]
+) -> Iterator[None]:
     patched = [vars(block).get("forward") for block in blocks]  # as Accelerate's hooks do
     for index, block in enumerate(blocks):
-        block.forward = recorder.stand_in(index)
+        block.forward = stand_in(index)
     try:
-        for ids in sequences:
-            with explaining(f"the model cannot run on {ids.numel()} tokens"):
-                recorder.record(partial(model, input_ids=ids.to(model.device), use_cache=False))
+        yield
     finally:
         for block, forward in zip(blocks, patched, strict=True):
             del block.forward
             if forward is not None:
                 block.forward = forward
-    return recorder.inputs, recorder.calls
 
 
 @contextmanager
@@ -111,6 +140,8 @@ class _NotAChainError(Exception):
 
 
 class _Recorder:
+    """Keeps each sequence's input to the first block, and each block's call for each sequence."""
+
     def __init__(self, block_count: int) -> None:
         self.inputs: list[torch.Tensor] = []
         self.calls: list[list[Call]] = [[] for _ in range(block_count)]
@@ -146,10 +177,13 @@ class _Recorder:
             self._current.append((hidden, Call(args, kwargs)))
             if index == len(self.calls) - 1:
                 raise ReachedError
-            length = self._tuple_lengths[0]
-            return (hidden, *[None] * (length - 1)) if length else hidden
+            return self.as_output(hidden)
 
         return forward
+
+    def as_output(self, hidden: torch.Tensor) -> Any:
+        length = self._tuple_lengths[0]
+        return (hidden, *[None] * (length - 1)) if length else hidden
 
 
 def _map_tensors(

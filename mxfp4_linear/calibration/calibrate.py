@@ -1,5 +1,6 @@
 """Calibration while converting: the source's weights are read a block at a time."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -12,14 +13,14 @@ from mxfp4_linear.calibration.fitting import FittedLayers, fit_blocks
 from mxfp4_linear.calibration.generation import StageProgress, no_progress
 from mxfp4_linear.calibration.sampling import calibration_sequences
 from mxfp4_linear.calibration.tokens import Encoder
-from mxfp4_linear.calibration.whole_models import vacate_planned, writer
+from mxfp4_linear.calibration.whole_models import vacate_planned, working_dtype, writer
 from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.integrations.transformers.loading import build_model, check_causal
 from mxfp4_linear.integrations.transformers.rearranging import Placed, RearrangedError, scatter
 from mxfp4_linear.integrations.transformers.skeleton import Skeleton
 from mxfp4_linear.weights.checkpoints.convert import CalibratedLayer, ChangedTensor, Plan
 from mxfp4_linear.weights.checkpoints.float_layer import FloatLayer
-from mxfp4_linear.weights.models.architectures import fused_name
+from mxfp4_linear.weights.models.architectures import EXPERT_NAME, fused_name
 
 
 class Calibration:
@@ -45,6 +46,7 @@ class Calibration:
                 Encoder.of(plan.source.checkpoint),
                 lambda write: writer(plan, device, write),
                 widest=max(layer.shape[1] for layer in plan.quantized.values()),
+                has_experts=any(map(EXPERT_NAME.fullmatch, plan.quantized)),
                 tokens=self.tokens,
                 seed=self.seed,
                 progress=self.progress,
@@ -55,7 +57,8 @@ class Calibration:
         self, plan: Plan, device: torch.device
     ) -> Iterator[CalibratedLayer | ChangedTensor]:
         sequences, weights = self.sequences(plan, device), _LazyWeights(plan, device)
-        model = build_model(plan.source.checkpoint, "cpu", None, weights.vacate)
+        dtype = working_dtype(plan.source, "cpu")
+        model = build_model(plan.source.checkpoint, "cpu", dtype, weights.vacate)
         operations = {
             path: plan.operation(layer.name)
             for path, layer in weights.layers.items()
@@ -66,7 +69,9 @@ class Calibration:
             if not operations:
                 raise MXFP4Error("the model in its config has none of its layers")
             weights.fill_outside(main_stack(operations))
-            for fitted in fit_blocks(model, operations, vectors, sequences, weights.take_block):
+            for fitted in fit_blocks(
+                model, operations, vectors, sequences, weights.take_block, self.progress
+            ):
                 if isinstance(fitted, FittedLayers):
                     yield from weights.as_stored(fitted)
                 else:
@@ -100,11 +105,16 @@ class _LazyWeights:
                 self.skeleton.fill_float(path, layer.read())
 
     def take_block(self, prefix: str) -> nn.Module:
-        block: nn.Module = self.skeleton.model.get_submodule(prefix).to(self.device, torch.float32)
-        for path, layer in self.layers.items():
-            if path.startswith(f"{prefix}."):
-                self.skeleton.fill_float(path, layer.read(self.device), torch.float32)
-        return block
+        """Return a copy that has the weights. The model's own block is left without them."""
+        layers = {p: layer for p, layer in self.layers.items() if p.startswith(f"{prefix}.")}
+        for path, layer in layers.items():
+            self.skeleton.fill_float(path, layer.read(self.device), torch.float32)
+        weights = (self.skeleton.vacated[path].weight for path in layers)
+        original: nn.Module = self.skeleton.model.get_submodule(prefix)
+        block = copy.deepcopy(original, {id(weight): weight for weight in weights})
+        for path, layer in layers.items():
+            self.skeleton.fill_float(path, torch.empty(layer.shape, device="meta"))
+        return block.to(self.device, torch.float32)
 
     def as_stored(self, fitted: FittedLayers) -> Iterator[CalibratedLayer]:
         """Transformers may have cut or merged the checkpoint's layers."""

@@ -10,18 +10,20 @@ import torch
 from torch import nn
 
 from mxfp4_linear.calibration import gptq, smoothing
-from mxfp4_linear.calibration.blocks import ReachedError, Stream, main_stack
-from mxfp4_linear.calibration.regression import Regression, rounded_input, token_shares
-from mxfp4_linear.calibration.tracing import Residual, Trace
+from mxfp4_linear.calibration.blocks import ReachedError, Stream, main_stack, rows_of, shelved
+from mxfp4_linear.calibration.generation import StageProgress, no_progress
+from mxfp4_linear.calibration.regression import Regression, token_shares
+from mxfp4_linear.calibration.rounding import rotated, rounded_input
+from mxfp4_linear.calibration.stakes import Stakes, measure_stakes
+from mxfp4_linear.calibration.tracing import TRACED_TOKENS, Residual, Trace
 from mxfp4_linear.errors import naming
-from mxfp4_linear.format import dequantize, rotate_blocks
+from mxfp4_linear.format import dequantize
 from mxfp4_linear.integrations.experts import Experts
 from mxfp4_linear.integrations.linears import linear_weight
 from mxfp4_linear.operation import Operation
 from mxfp4_linear.weights.models.architectures import fused_name
 
-# A copy of the start of the text goes first, to be traced. It is short, since it runs many times.
-_TRACED, _TRACED_TOKENS = 0, 16
+_TRACED = 0  # a copy of the start of the text goes first, to be traced
 _Value = TypeVar("_Value")
 
 
@@ -47,19 +49,26 @@ def fit_blocks(
     vectors: Mapping[str, torch.dtype],
     sequences: list[torch.Tensor],
     take_block: Callable[[str], nn.Module],
+    progress: StageProgress = no_progress,
 ) -> Iterator[FittedLayers | Rescaled]:
-    """Fit the layers of the model's main stack. `take_block` gives a float32 block to use up.
+    """Fit the layers of the model's main stack. `take_block` gives a float32 copy to use up.
 
     `vectors` has the stored dtype of each parameter that smoothing may change.
     """
     stack = main_stack(operations)
-    blocks = dict(model.get_submodule(stack).named_children())
-    sequences = [sequences[0][:, :_TRACED_TOKENS], *sequences]
+    blocks = {f"{stack}.{name}": b for name, b in model.get_submodule(stack).named_children()}
+    stakes = measure_stakes(model, blocks, operations, sequences, take_block, progress)
+    sequences = [sequences[0][:, :TRACED_TOKENS], *sequences]
     exact, quantized = (Stream(model, list(blocks.values()), sequences) for _ in range(2))
-    for name in blocks:
-        prefix = f"{stack}.{name}"
+    for prefix in blocks:
         block = take_block(prefix)
-        fit = BlockFit(block, prefix, _within(prefix, operations), _within(prefix, vectors))
+        fit = BlockFit(
+            block,
+            prefix,
+            _within(prefix, operations),
+            _within(prefix, vectors),
+            _within(prefix, stakes),
+        )
         yield from fit.run(exact, quantized)
         block.to("meta")
 
@@ -73,9 +82,10 @@ class BlockFit:
         prefix: str,
         operations: Mapping[str, Operation],
         vectors: Mapping[str, torch.dtype],
+        stakes: dict[str, Stakes],
     ) -> None:
         self.block, self.prefix = block, prefix
-        self.operations, self.vectors = operations, vectors
+        self.operations, self.vectors, self.stakes = operations, vectors, stakes
         self.exact: dict[str, dict[int, torch.Tensor]] = {}  # by module and sequence, on the host
         self.factors: dict[str, torch.Tensor] = {}  # by which smoothing has since divided them
 
@@ -115,8 +125,8 @@ class BlockFit:
     def _record(self, names: list[str], stream: Stream) -> None:
         def keep(name: str, x: torch.Tensor, *_: Any) -> None:
             # Rows can be matched between the two models only where each token has one.
-            rows = _rows(x) if len(_rows(x)) == stream.current_length else x.new_empty(0)
-            self.exact.setdefault(name, {}).setdefault(stream.current, _shelved(rows))
+            rows = rows_of(x) if len(rows_of(x)) == stream.current_length else x.new_empty(0)
+            self.exact.setdefault(name, {}).setdefault(stream.current, shelved(rows))
 
         with self._watching({name: partial(keep, name) for name in names}):
             stream.advance(self.block)
@@ -126,35 +136,43 @@ class BlockFit:
         vectors = {path: v for path, v in producer.named_parameters(link.producer) if v.ndim == 1}
         if not vectors.keys() <= self.vectors.keys():
             return
-        weight = self._weights(link.readers)
-        energy = weight.new_zeros(weight.shape[1])
-        for shelved in filter(len, self.exact[reader].values()):
-            rows = shelved.to(weight.device).float()
-            energy += (rows * token_shares(rows)).square().sum(0)
-        factors = smoothing.balancing_factors(
-            energy, weight, smoothing.strength(self.operations[reader])
-        )
+        strength = smoothing.strength(self.operations[reader])
+        factors = smoothing.balancing_factors(self._sizes(link.readers), strength)
         dtypes = [self.vectors[path] for path in vectors]
         factors = smoothing.apply(self.block, link, factors, *dtypes[:1])
         self.factors |= dict.fromkeys(link.readers, factors)
+        if link.producer in self.stakes:  # its outputs shrank, so an error in them costs more
+            self.stakes[link.producer].costs.own[-len(factors) :] *= factors.cpu()
         for path, parameter in vectors.items():
             yield Rescaled(f"{self.prefix}.{path}", parameter.to(self.vectors[path], copy=True))
+
+    def _sizes(self, readers: list[str]) -> smoothing.Sizes:
+        """Without gradients, the weights that read a channel stand for the cost of its noise."""
+        weight = self._weights(readers)
+        if readers[0] in self.stakes:
+            return smoothing.Sizes(*(t.to(weight.device) for t in self.stakes[readers[0]].sizes))
+        energy = weight.new_zeros(weight.shape[1])
+        for kept in filter(len, self.exact[readers[0]].values()):
+            rows = kept.to(weight.device).float()
+            energy += (rows * token_shares(rows)).square().sum(0)
+        return smoothing.Sizes(energy, weight.square().mean(0))
 
     def _fit_dense(
         self, group: list[str], residual: Residual | None, stream: Stream
     ) -> FittedLayers:
         name, regression = group[0], Regression(self._weights(group))
         sources = [residual.source] if residual else []
+        first = self.stakes[name].first_token if name in self.stakes else 1.0
         for index in range(_TRACED + 1, len(stream)):
             seen = self._inputs([*sources, name], partial(stream.run, self.block, index))
             if name not in seen:
                 continue
-            x = _rows(seen[name][0])
-            exact, shares, shortfall = self._exact(name, index, x), token_shares(x), None
+            x = rows_of(seen[name][0])
+            exact, shares, shortfall = self._exact(name, index, x), token_shares(x, first), None
             if residual:
-                ours = _rows(seen[residual.source][0])
+                ours = rows_of(seen[residual.source][0])
                 shortfall = (self._exact(residual.source, index, ours) - ours) / residual.gain
-                shares = shares.minimum(token_shares(ours))
+                shares = shares.minimum(token_shares(ours, first))
             regression.add(rounded_input(self.operations[name], x), exact, shares, shortfall)
         return self._fit(group, regression)
 
@@ -165,7 +183,7 @@ class BlockFit:
         for index in range(_TRACED + 1, len(stream)):
             args = self._inputs([name], partial(stream.run, self.block, index))[name]
             x, chosen, weights = _routing(experts, *args)
-            calls.append((_shelved(x), _shelved(self._exact(name, index, x)), chosen, weights))
+            calls.append((shelved(x), shelved(self._exact(name, index, x)), chosen, weights))
         inputs, exact_inputs, chosen, weights = map(torch.cat, zip(*calls, strict=True))
         for number, expert in enumerate(experts):
             tokens, slots = torch.where(chosen == number)
@@ -186,10 +204,14 @@ class BlockFit:
 
     def _fit(self, group: list[str], regression: Regression) -> FittedLayers:
         operation = self.operations[group[0]]
+        costs = None
+        if all(name in self.stakes for name in group):
+            parts = zip(*(self.stakes[name].costs for name in group), strict=True)
+            costs = gptq.OutputCosts(*(torch.cat(p).to(regression.weight.device) for p in parts))
         with naming(f"{self.prefix}.{fused_name(group[0])}"):
-            fit = gptq.fit(*regression.solve(), operation.rotate)
+            fit = gptq.fit(*regression.solve(), operation.rotate, costs)
         rounded = dequantize(fit.packed, fit.scales)
-        rounded = rotate_blocks(rounded) if operation.rotate else rounded
+        rounded = rotated(rounded) if operation.rotate else rounded
         layers = [self.block.get_submodule(path) for path in group]
         weights = list(map(linear_weight, layers))
         heights, hook = list(map(len, weights)), _rounding_hook(operation, len(layers))
@@ -253,16 +275,8 @@ def _within(prefix: str, by_path: Mapping[str, _Value]) -> dict[str, _Value]:
 def _routing(experts: Experts, x: torch.Tensor, *routing: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Return `[T, H]` rows, the `[T, k]` experts that each goes to, and their weights."""
     if routing:
-        return _rows(x), _rows(routing[0]), _rows(routing[1]).float()
+        return rows_of(x), rows_of(routing[0]), rows_of(routing[1]).float()
     # Llama 4 hands every expert every token, weighted, and as zeros where it is not chosen.
     runs = x.reshape(len(experts), -1, x.shape[-1])
     chosen, tokens = torch.where(runs.any(-1))
     return runs[chosen, tokens], chosen[:, None], x.new_ones(len(chosen), 1)
-
-
-def _rows(x: torch.Tensor) -> torch.Tensor:
-    return x.reshape(-1, x.shape[-1])
-
-
-def _shelved(rows: torch.Tensor) -> torch.Tensor:
-    return rows.bfloat16().cpu()

@@ -2,23 +2,26 @@
 
 After Frantar et al., "GPTQ" (2022): columns are rounded in turn, and each one's error is handed on
 to those that remain. Two steps are added. A block's scale is chosen when its turn comes, by trying
-both plausible scales, and further passes revisit each column with all the others known.
+both plausible scales, and further passes revisit each block with all the others known.
+
+Where the cost of errors in the outputs is known, error is handed on between outputs too, as in YAQA
+(Tseng et al., 2025).
 """
 
 from typing import NamedTuple
 
 import torch
 
+from mxfp4_linear.calibration.rounding import CODES, power_of_two_below, rotated, to_nearest_code_
 from mxfp4_linear.errors import MXFP4Error
-from mxfp4_linear.format import BLOCK_SIZE, quantize, rotate_blocks
+from mxfp4_linear.format import BLOCK_SIZE, quantize
 
 # Shares of the mean diagonal, tried in turn until the Hessian can be factorized.
 _DAMPINGS = (1e-4, 1e-2, 1.0)
 # The two scales tried put a block's largest value in (2.5, 5] and in (5, 10].
 _TOP_UNDER_LARGER_SCALE = 5.0
-_REVISITS = 3  # the first takes about 4% off the squared error, and the other two 2% more
-_LARGEST_CODE = 6.0
-_EXPONENT_BITS = 0x7F800000
+_REVISITS, _CHANGES_IN_A_VISIT = 3, 2  # together they take about 7% off the squared error
+_TURNS = 8  # groups of outputs; three times as many gain 2%, in twice the time
 
 
 class Fit(NamedTuple):
@@ -27,19 +30,109 @@ class Fit(NamedTuple):
     errors: torch.Tensor  # `[N, 2]`: each output's squared rounding error, and its own square
 
 
-def fit(weight: torch.Tensor, hessian: torch.Tensor, rotate: bool = False) -> Fit:
+class OutputCosts(NamedTuple):
+    """An error `e` in a layer's `N` outputs costs `|z|^2 + |z @ shared|^2`, for `z = e * own`."""
+
+    own: torch.Tensor  # `[N]`
+    shared: torch.Tensor  # `[N, rank]`
+
+
+def fit(
+    weight: torch.Tensor,
+    hessian: torch.Tensor,
+    rotate: bool = False,
+    costs: OutputCosts | None = None,
+) -> Fit:
     """Round a float32 `[N, K]` weight, given the sum of `x x^T` over its inputs."""
     if rotate:
-        weight, hessian = rotate_blocks(weight), rotate_blocks(rotate_blocks(hessian).T)
+        weight, hessian = rotated(weight), rotated(rotated(hessian).T)
     order = _busiest_first(hessian.diagonal())
-    damped, factor = _factorize(hessian[order][:, order])
+    rounding = _Rounding(hessian[order][:, order])
     columns = weight.T[order].contiguous()
-    rounded, scales = _sweep(columns.clone(), factor)
-    for _ in range(_REVISITS):
-        _revisit(rounded, scales, columns, damped)
-    errors = [(damped @ each * each).sum(0) for each in (rounded - columns, columns)]
+    rounded = rounding(columns) if costs is None else _in_turns(rounding, columns, costs)
+    errors = [(rounding.hessian @ each * each).sum(0) for each in (rounded - columns, columns)]
     # Each block is on an MXFP4 grid by now, so this only packs it.
     return Fit(*quantize(rounded[order.argsort()].T), torch.stack(errors, dim=1))
+
+
+class _Rounding:
+    """Rounds the `[K, N]` columns of any outputs that share a Hessian."""
+
+    def __init__(self, hessian: torch.Tensor) -> None:
+        self.hessian, factor = _factorize(hessian)
+        self.cost = factor.diagonal() ** -2  # of a unit of error, once later columns make up for it
+        self.handed_on = (factor / factor.diagonal()[:, None]).triu_(1)
+        self.codes = hessian.new_tensor(CODES)
+        self.midpoints = (self.codes[1:] + self.codes[:-1]) / 2
+
+    def __call__(self, columns: torch.Tensor) -> torch.Tensor:
+        rounded, scales = self._sweep(columns.clone())
+        for _ in range(_REVISITS):
+            self._revisit(rounded, scales, columns)
+        return rounded
+
+    def _sweep(self, columns: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Round the columns in order, consuming them. Also returns `[K/32, N]` scales."""
+        k, n = columns.shape
+        rounded, scales = torch.empty_like(columns), columns.new_empty(k // BLOCK_SIZE, n)
+        outputs = torch.arange(n, device=columns.device)
+        aims, codes = columns.new_empty(2, BLOCK_SIZE, 2 * n)
+        pairs = list(zip(aims, codes, strict=True))
+        for index in range(len(scales)):
+            block, later = _block(index), slice((index + 1) * BLOCK_SIZE, k)
+            needed = columns[block].abs().amax(0) / _TOP_UNDER_LARGER_SCALE
+            larger = power_of_two_below(needed.clamp_(2.0**-120, 2.0**120)) * 2
+            trial_scales = torch.cat((larger, larger / 2))
+            torch.div(columns[block].repeat(1, 2), trial_scales, out=aims)
+            # Launches are most of this loop's time on a GPU, and a table takes the fewest.
+            for (aim, code), shares in zip(pairs, self.handed_on[block, block], strict=True):
+                torch.index_select(self.codes, 0, torch.bucketize(aim, self.midpoints), out=code)
+                aims.addr_(shares, code - aim)
+            errors = aims - codes
+            larger_loss, smaller_loss = (self.cost[block] @ errors.square()).chunk(2)
+            best = outputs + n * (smaller_loss < 4 * larger_loss)
+            scales[index] = scale = trial_scales[best]
+            rounded[block] = codes.index_select(1, best) * scale
+            errors = errors.index_select(1, best).mul_(scale)
+            columns[later].addmm_(self.handed_on[block, later].T, errors, alpha=-1)
+        return rounded, scales
+
+    def _revisit(self, rounded: torch.Tensor, scales: torch.Tensor, exact: torch.Tensor) -> None:
+        """Change the codes that gain most in each block, given the rest. The loss can only fall."""
+        errors = exact - rounded
+        for index, scale in enumerate(scales):
+            block = _block(index)
+            within = self.hessian[block, block]
+            energy = within.diagonal()[:, None]
+            codes, pull = rounded[block] / scale, self.hessian[block] @ errors / scale
+            for _ in range(_CHANGES_IN_A_VISIT):
+                steps = to_nearest_code_(codes.addcdiv(pull, energy)).sub_(codes)
+                gains = pull.addcmul(steps, energy, value=-0.5).mul_(steps)
+                best = gains.max(0, keepdim=True).indices
+                steps = torch.zeros_like(steps).scatter_(0, best, steps.gather(0, best))
+                codes += steps
+                pull.addmm_(within, steps, alpha=-1)
+            rounded[block] = codes * scale
+            errors[block] = exact[block] - rounded[block]
+
+
+def _in_turns(rounding: _Rounding, columns: torch.Tensor, costs: OutputCosts) -> torch.Tensor:
+    """Round the costliest outputs first, and aim those that remain so as to cancel their error."""
+    own, shared = costs
+    rounded, left = torch.empty_like(columns), columns.new_zeros(len(columns), shared.shape[1])
+    remaining = (shared.T @ shared).double() + torch.eye(shared.shape[1], device=shared.device)
+    stakes = own * columns.square().sum(0).sqrt()
+    for turn in stakes.argsort(descending=True, stable=True).chunk(_TURNS):
+        directions, exact = shared[turn], columns.index_select(1, turn)
+        response = torch.linalg.solve(remaining, directions.T.double()).float()
+        rounded[:, turn] = found = rounding(exact - left @ response / own[turn])
+        left.addmm_((found - exact) * own[turn], directions)
+        remaining -= directions.T @ directions
+    return rounded
+
+
+def _block(index: int) -> slice:
+    return slice(index * BLOCK_SIZE, (index + 1) * BLOCK_SIZE)
 
 
 def _busiest_first(energy: torch.Tensor) -> torch.Tensor:
@@ -60,59 +153,3 @@ def _factorize(hessian: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         if not failure:
             return damped, torch.linalg.solve_triangular(lower.flip(0, 1), identity, upper=True)
     raise MXFP4Error("its Hessian is singular even when damped; give more, and more varied, text")
-
-
-def _sweep(columns: torch.Tensor, factor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Round `[K, N]` columns in order, consuming them. Also returns `[K/32, N]` scales."""
-    k, n = columns.shape
-    cost = factor.diagonal() ** -2  # of a unit of error, once later columns have made up for it
-    handed_on = (factor / factor.diagonal()[:, None]).triu_(1)
-    rounded, scales = torch.empty_like(columns), columns.new_empty(k // BLOCK_SIZE, n)
-    outputs = torch.arange(n, device=columns.device)
-    for index in range(len(scales)):
-        block = slice(index * BLOCK_SIZE, (index + 1) * BLOCK_SIZE)
-        needed = columns[block].abs().amax(0) / _TOP_UNDER_LARGER_SCALE
-        larger = _power_of_two_below(needed.clamp_(2.0**-120, 2.0**120)) * 2
-        trial_scales = torch.cat((larger, larger / 2))
-        errors = columns[block].repeat(1, 2) / trial_scales
-        codes = torch.empty_like(errors)
-        for column, shares in enumerate(handed_on[block, block]):
-            codes[column] = _nearest_code(errors[column])
-            errors[column] -= codes[column]
-            errors[column + 1 :].addr_(shares[column + 1 :], errors[column], alpha=-1)
-        larger_loss, smaller_loss = (cost[block] @ errors.square()).chunk(2)
-        best = outputs + n * (smaller_loss < 4 * larger_loss)
-        scales[index] = trial_scales[best]
-        rounded[block] = codes[:, best] * scales[index]
-        later = slice(block.stop, k)
-        columns[later].addmm_(handed_on[block, later].T, errors[:, best] * scales[index], alpha=-1)
-    return rounded, scales
-
-
-def _revisit(
-    rounded: torch.Tensor, scales: torch.Tensor, exact: torch.Tensor, hessian: torch.Tensor
-) -> None:
-    """Move each column of `rounded` to its best codes given the others. The loss can only fall."""
-    coupling = hessian / hessian.diagonal()[:, None]
-    errors = exact - rounded
-    for index, scale in enumerate(scales):
-        block = slice(index * BLOCK_SIZE, (index + 1) * BLOCK_SIZE)
-        codes = rounded[block] / scale
-        pull = coupling[block] @ errors / scale
-        for column, shares in enumerate(coupling[block, block].T):
-            better = _nearest_code(codes[column] + pull[column])
-            pull.addr_(shares, codes[column] - better)
-            codes[column] = better
-        rounded[block] = codes * scale
-        errors[block] = exact[block] - rounded[block]
-
-
-def _nearest_code(values: torch.Tensor) -> torch.Tensor:
-    """E2M1 has two values in each octave from 1 up, and the same step of 0.5 below."""
-    values = values.clamp(-_LARGEST_CODE, _LARGEST_CODE)
-    step = _power_of_two_below(values).clamp_(min=1).mul_(0.5)
-    return values.div_(step).round_().mul_(step)
-
-
-def _power_of_two_below(values: torch.Tensor) -> torch.Tensor:
-    return (values.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)

@@ -48,6 +48,7 @@ def fit_model(
                 _encoder(model, tokenizer),
                 lambda write: write(model),
                 widest=max(_width(model, path) for path in operations),
+                has_experts=any(map(EXPERT_NAME.fullmatch, operations)),
                 tokens=tokens,
                 seed=seed,
                 progress=no_progress,

@@ -25,6 +25,7 @@ def calibration_sequences(
     with_model: Callable[[Write], list[torch.Tensor]],
     *,
     widest: int,
+    has_experts: bool,
     tokens: int | None,
     seed: int,
     progress: StageProgress,
@@ -35,7 +36,8 @@ def calibration_sequences(
     fewest, most = _DEFAULT_TOKEN_RANGE
     usual = min(max(_TOKENS_PER_CHANNEL * widest, fewest), most)
     if corpus is None:  # writing a token costs more than reading one
-        wanted = tokens or max(usual // 2, fewest)
+        share = 2 if has_experts else 4  # an expert sees only some of the text
+        wanted = tokens or max(usual, 2 * fewest) // share
         written = with_model(partial(write_text, encoder, wanted, seed, progress))
         return hard_wrapped(written, encoder)
     wanted = tokens or usual

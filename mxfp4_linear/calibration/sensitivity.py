@@ -18,7 +18,7 @@ from mxfp4_linear.experts import MXFP4Experts
 from mxfp4_linear.layer import MXFP4Linear
 from mxfp4_linear.weights.models.architectures import EXPERT_NAME
 
-_LONGEST_SEQUENCE = 512  # the backward pass keeps all of one's activations
+LONGEST_SEQUENCE = 512  # the backward pass keeps all of one's activations
 
 
 def layer_losses(
@@ -36,7 +36,7 @@ def layer_losses(
     losses: dict[str, float] = dict.fromkeys(sorted(names), 0.0)
     generator, used = torch.Generator().manual_seed(0), 0
     reference.requires_grad_(False)
-    for ids in (each[:, :_LONGEST_SEQUENCE] for each in sequences):
+    for ids in (each[:, :LONGEST_SEQUENCE] for each in sequences):
         found = _outputs_and_gradients(reference, losses, ids, generator)
 
         def compare(name: str, ours: torch.Tensor, found: Any = found) -> torch.Tensor:
@@ -63,6 +63,12 @@ def logits_of(model: Any, ids: torch.Tensor) -> torch.Tensor:
     return model(input_ids=ids.to(model.device), use_cache=False).logits[0]
 
 
+def drawn_likelihood(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """The log-likelihood of a token drawn from each row of `[T, vocabulary]` logits."""
+    scores = logits.float().log_softmax(-1)
+    return scores.gather(1, draw(scores.detach(), generator)).sum()
+
+
 @torch.enable_grad()
 def _outputs_and_gradients(
     model: Any, names: Iterable[str], ids: torch.Tensor, generator: torch.Generator
@@ -74,8 +80,7 @@ def _outputs_and_gradients(
         return output.clone()  # the model may change it in place
 
     with _replacing_outputs(model, names, keep):
-        scores = logits_of(model, ids).float().log_softmax(-1)
-    likelihood = scores.gather(1, draw(scores.detach(), generator)).sum()
+        likelihood = drawn_likelihood(logits_of(model, ids), generator)
     outputs = [output for _, output in calls]
     gradients = torch.autograd.grad(likelihood, outputs, materialize_grads=True) if calls else ()
     found: dict[str, list[tuple[torch.Tensor, torch.Tensor]]] = {name: [] for name in names}

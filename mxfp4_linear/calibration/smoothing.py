@@ -8,6 +8,7 @@ function unchanged: a trace finds the places, and each is then put to the test.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -28,6 +29,13 @@ class Link:
     producer: str
     readers: list[str]
     offset: float = 0.0  # some norms multiply by one plus their weight
+
+
+class Sizes(NamedTuple):
+    """For each channel, its energy, and the cost of a unit of noise in it."""
+
+    energy: torch.Tensor
+    cost: torch.Tensor
 
 
 def find_links(trace: Trace, groups: Sequence[list[str]], layers: Sequence[str]) -> list[Link]:
@@ -52,12 +60,21 @@ def strength(operation: Operation) -> float:
     return 0.5 if operation.scheme.rounds_inputs else 0.0
 
 
-def balancing_factors(energy: torch.Tensor, weight: torch.Tensor, strength: float) -> torch.Tensor:
-    """At full strength each channel's input and weights get one size, so their errors are least."""
-    inputs, weights = energy, weight.square().mean(0)
+def weighted_sizes(inputs: torch.Tensor, gradients: torch.Tensor) -> Sizes:
+    """Sum `[T, K]` inputs and their gradients, each token by the harm that its noise would do."""
+    inputs, gradients = ((each / each.abs().mean()).square_() for each in (inputs, gradients))
+    sizes = Sizes(inputs.mean(0), gradients.mean(0))
+    for _ in range(2):  # a token's noise depends on the factors, and they on it
+        squares = balancing_factors(sizes, 1.0).square()
+        sizes = Sizes(gradients @ squares @ inputs, inputs @ squares.reciprocal() @ gradients)
+    return Sizes(*(each.cpu() for each in sizes))
+
+
+def balancing_factors(sizes: Sizes, strength: float) -> torch.Tensor:
+    """At full strength each channel's energy and cost get one size, so their errors are least."""
     # The floors stand for channels that other text uses and this text did not.
-    inputs, weights = inputs + 0.1 * inputs.median(), weights + 0.01 * weights.median()
-    logs = (inputs**strength / weights).log() / 4
+    energy, cost = (each + 0.1 * each.median() for each in sizes)
+    logs = (energy**strength / cost).log() / 4
     factors = (logs - logs.mean()).exp().nan_to_num(1.0, 1.0, 1.0)
     return factors.clamp(1 / _LARGEST_FACTOR, _LARGEST_FACTOR)
 

@@ -10,6 +10,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+TRACED_TOKENS = 16  # few, since a traced block runs many times
 _CASTS = ("to", "float", "type_as", "contiguous")  # no use at all, when they change nothing
 
 

@@ -1,5 +1,6 @@
 import copy
 import random
+import weakref
 
 import pytest
 import torch
@@ -36,7 +37,7 @@ def test_calibration_keeps_the_models_function(kind, ids_file, tmp_path, monkeyp
     original.save_pretrained(tmp_path / "in")
     unrounded = {}
 
-    def keep(weight, hessian, rotate):
+    def keep(weight, *_):
         unrounded[len(unrounded)] = weight
         return gptq.Fit(*quantize(weight), torch.ones(len(weight), 2))
 
@@ -61,17 +62,19 @@ def test_calibration_keeps_the_models_function(kind, ids_file, tmp_path, monkeyp
 
 
 def test_only_one_block_is_in_memory_at_a_time(ids_file, tmp_path, monkeypatch):
-    take_block, in_memory = calibration._LazyWeights.take_block, []
+    take_block, taken, in_memory = calibration._LazyWeights.take_block, [], []
 
     def watch(self, prefix):
         block = take_block(self, prefix)
-        vacated = self.skeleton.vacated.items()
-        in_memory.append({path.split(".")[2] for path, m in vacated if not m.weight.is_meta})
+        taken.append((prefix.split(".")[2], weakref.ref(block)))
+        modules = [(number, each()) for number, each in taken if each()]
+        modules += [(path.split(".")[2], m) for path, m in self.skeleton.vacated.items()]
+        in_memory.append([n for n, m in modules if any(not p.is_meta for p in m.parameters())])
         return block
 
     monkeypatch.setattr(calibration._LazyWeights, "take_block", watch)
     convert(SOURCE, tmp_path / "out", calibrator=Calibration(ids_file))
-    assert in_memory == [{"0"}, {"1"}]
+    assert in_memory == [[number] for number in "011001"]  # forward, back, and to be fitted
 
 
 def test_a_model_that_cannot_run_the_text_gets_a_message(ids_file, tmp_path):

@@ -3,6 +3,7 @@ import shlex
 import pytest
 import torch
 
+from mxfp4_linear.calibration import sampling
 from mxfp4_linear.calibration.calibrate import Calibration
 from mxfp4_linear.calibration.generation import draw, hard_wrapped, write_text
 from mxfp4_linear.calibration.tokens import Encoder
@@ -46,6 +47,20 @@ def test_written_text_is_sampled_from_the_model_in_chats_and_documents(source_wi
     assert model.generation_config.top_k == 1
 
 
+@pytest.mark.parametrize(
+    ("widest", "has_experts", "expected"),
+    [(1536, False, 8192), (1536, True, 16_384), (14_336, False, 57_344), (53_248, True, 131_072)],
+)
+def test_wide_layers_and_experts_get_more_text(widest, has_experts, expected, monkeypatch):
+    monkeypatch.setattr(sampling, "write_text", lambda _, tokens, *rest: [torch.zeros(1, tokens)])
+    encoder = Encoder.of(Checkpoint.open(SOURCE))
+    options = {"widest": widest, "has_experts": has_experts, "seed": 0, "progress": None}
+    (ids,) = sampling.calibration_sequences(
+        None, encoder, lambda write: write(None), tokens=None, **options
+    )
+    assert ids.numel() == expected
+
+
 def test_some_documents_are_broken_into_lines(source_with_tokenizer):
     encoder = Encoder.of(Checkpoint.open(source_with_tokenizer))
     first, *others = hard_wrapped([torch.tensor([list(b"word " * 50)])] * 3, encoder)
@@ -77,7 +92,7 @@ def test_text_is_written_where_the_float_model_does_not_fit(failures, way):
     assert tried == [False, True, False][: failures + 1]
 
 
-@pytest.mark.parametrize("stage", ["generation.draw", "gptq.fit"])
+@pytest.mark.parametrize("stage", ["generation.draw", "stakes._pass_back", "gptq.fit"])
 def test_an_interruption_leaves_nothing(stage, source_with_tokenizer, tmp_path, monkeypatch):
     def interrupt(*args):
         raise KeyboardInterrupt

@@ -5,7 +5,10 @@ from hypothesis import strategies as st
 
 from mxfp4_linear import MXFP4Error, dequantize, quantize
 from mxfp4_linear.calibration import gptq
-from mxfp4_linear.calibration.regression import Regression
+from mxfp4_linear.calibration.regression import Regression, token_shares
+from mxfp4_linear.calibration.rounding import rounded_input
+from mxfp4_linear.format import rotate_blocks
+from mxfp4_linear.operation import SCHEMES, Operation
 
 
 def regression_of(weight, inputs, exact=None, shortfall=None):
@@ -59,6 +62,43 @@ def test_a_layer_corrects_what_is_systematic_and_leaves_what_is_noise():
     least_squares = torch.linalg.lstsq(exact, noise[:, :40]).solution
     found = regression_of(weight, exact, shortfall=noise[:, :40]).solve()[0]
     assert (found - weight).norm() < least_squares.norm() / 10
+
+
+def test_noisy_inputs_do_not_shrink_a_layer():
+    torch.manual_seed(0)
+    weight, (exact, noise) = torch.randn(40, 64), torch.randn(2, 4000, 64)
+    found = regression_of(weight, exact + noise / 2, exact).solve()[0]
+    assert (found * weight).sum() / weight.square().sum() == pytest.approx(1, abs=0.02)
+
+
+def test_outputs_cancel_one_anothers_errors_where_those_cost_most():
+    torch.manual_seed(0)
+    weight, costs = torch.randn(128, 64), gptq.OutputCosts(torch.rand(128) + 1, torch.randn(128, 4))
+
+    def cost(given):
+        error = (dequantize(*gptq.fit(weight, torch.eye(64), costs=given)[:2]) - weight).T
+        error = error * costs.own
+        return error.square().sum() + (error @ costs.shared).square().sum()
+
+    assert cost(costs) < cost(None) / 1.8
+
+
+def test_the_first_token_counts_for_more_but_no_token_for_too_much():
+    rows = torch.tensor([0.5, 1, 1, 1, 30])[:, None]
+    assert token_shares(rows, first=4).flatten().tolist() == pytest.approx([4, 1, 1, 1, 0.1])
+    assert token_shares(rows, first=40)[0].item() == pytest.approx(6)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES.values(), ids=str)
+def test_inputs_are_rounded_as_the_format_defines(scheme):
+    torch.manual_seed(0)
+    x = torch.randn(41, 64) * 2.0 ** torch.arange(-100, 101, 5)[:, None]
+    ties = torch.arange(-31, 33)[None] / 4
+    for rows in (x, x.bfloat16().float(), ties, ties.clamp(-6.75, 6.75), torch.zeros(1, 64)):
+        assert torch.equal(rounded_input(Operation(scheme), rows), scheme.round(rows, rows.dtype))
+    x = torch.randn(8, 64)
+    expected = rotate_blocks(scheme.round(rotate_blocks(x), x.dtype))
+    torch.testing.assert_close(rounded_input(Operation(scheme, rotate=True), x), expected)
 
 
 def test_non_finite_inputs_are_refused():

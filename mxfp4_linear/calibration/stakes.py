@@ -1,0 +1,174 @@
+"""What is at stake in each layer: how the model's predictions respond to errors there.
+
+The gradients of the log-likelihood of tokens drawn from the float model give the KL to second
+order. They are passed back a block at a time, and each layer keeps a small summary of its own.
+"""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from mxfp4_linear.calibration.blocks import Stream, rows_of, shelved
+from mxfp4_linear.calibration.generation import StageProgress
+from mxfp4_linear.calibration.gptq import OutputCosts
+from mxfp4_linear.calibration.regression import token_shares
+from mxfp4_linear.calibration.sensitivity import LONGEST_SEQUENCE, drawn_likelihood
+from mxfp4_linear.calibration.smoothing import Sizes, weighted_sizes
+from mxfp4_linear.calibration.tracing import TRACED_TOKENS, Trace
+from mxfp4_linear.errors import FallbackWarning, MXFP4Error
+from mxfp4_linear.weights.models.architectures import EXPERT_NAME
+
+_STAGE = "Weighing layers"
+_TOKENS = 8192
+_RANK = 256  # of what a layer's outputs share; at 64, half of the gain is lost
+_LEAST_COST = 0.1  # of the median output's, for those that other text uses and this text did not
+
+
+class Stakes(NamedTuple):
+    costs: OutputCosts  # of this layer's outputs; layers that read one input share directions
+    first_token: float  # the size of its gradient, over that of the others
+    sizes: Sizes  # of the input's channels
+
+
+class _Seen(NamedTuple):
+    """One sequence at the layers that read one input, as rows on the host."""
+
+    inputs: torch.Tensor
+    input_gradients: torch.Tensor
+    gradients: torch.Tensor
+
+
+def measure_stakes(
+    model: Any,
+    blocks: Mapping[str, nn.Module],
+    layers: Collection[str],
+    sequences: Sequence[torch.Tensor],
+    take_block: Callable[[str], nn.Module],
+    progress: StageProgress,
+) -> dict[str, Stakes]:
+    """Return the stakes of those `layers` that are not experts, and that gradients reach."""
+    sequences = [ids[:, :LONGEST_SEQUENCE] for ids in sequences]
+    sequences = sequences[: -(-_TOKENS // sequences[0].numel())]
+    stream = Stream(model, list(blocks.values()), [sequences[0][:, :TRACED_TOKENS], *sequences])
+    starts: dict[str, Stream] = {}
+    for prefix in blocks:
+        starts[prefix] = stream.bookmark()
+        stream.advance(take_block(prefix))
+        progress(len(starts), 2 * len(blocks), _STAGE)
+    stakes: dict[str, Stakes] = {}
+    generator = torch.Generator().manual_seed(0)
+    try:
+        gradients = {i: _last_gradient(stream, i, generator) for i in range(1, len(stream))}
+        for prefix in reversed(list(blocks)):
+            block = take_block(prefix)
+            paths = {name: f"{prefix}.{name}" for name, _ in block.named_modules()}
+            names = [n for n, p in paths.items() if p in layers and not EXPERT_NAME.fullmatch(p)]
+            found = _pass_back(block, names, starts.pop(prefix), gradients, generator)
+            stakes |= {paths[name]: each for name, each in found.items()}
+            block.to("meta")
+            progress(2 * len(blocks) - len(starts), 2 * len(blocks), _STAGE)
+    except (RuntimeError, MXFP4Error) as error:  # out of memory, or there is no backward pass
+        cause = str(error.__cause__ or error).partition("\n")[0]
+        warnings.warn(
+            f"the model gives no gradients ({cause}), so all of a layer's errors count alike",
+            FallbackWarning,
+            stacklevel=2,
+        )
+    return stakes
+
+
+@torch.enable_grad()
+def _last_gradient(stream: Stream, index: int, generator: torch.Generator) -> torch.Tensor:
+    hidden = stream.hidden(index).detach().requires_grad_()
+    likelihood = drawn_likelihood(stream.finish(index, hidden), generator)
+    return torch.autograd.grad(likelihood, hidden)[0]
+
+
+def _pass_back(
+    block: nn.Module,
+    names: list[str],
+    stream: Stream,
+    gradients: dict[int, torch.Tensor],
+    generator: torch.Generator,
+) -> dict[str, Stakes]:
+    """Measure a block's layers, and replace the `gradients` of its outputs by its inputs'."""
+    trace = Trace(block, partial(stream.run, block, 0))
+    groups = trace.groups([name for name in names if name in trace.inputs])
+    seen: dict[int, list[_Seen]] = defaultdict(list)
+    for index in gradients:
+        gradients[index], found = _differentiate(block, names, stream, index, gradients[index])
+        for number, group in enumerate(groups):
+            if all(name in found for name in group):
+                outputs = torch.cat([found[name].gradients for name in group], dim=1)
+                seen[number].append(found[group[0]]._replace(gradients=outputs))
+    stakes = {}
+    for number, group in enumerate(groups):
+        if seen[number] and (joint := _summary(seen.pop(number), trace.result.device, generator)):
+            heights = [trace.outputs[name].shape[-1] for name in group]
+            parts = zip(*(each.split(heights) for each in joint.costs), strict=True)
+            for name, part in zip(group, parts, strict=True):
+                stakes[name] = joint._replace(costs=OutputCosts(*part))
+    return stakes
+
+
+@torch.enable_grad()
+def _differentiate(
+    block: nn.Module, names: list[str], stream: Stream, index: int, gradient: torch.Tensor
+) -> tuple[torch.Tensor, dict[str, _Seen]]:
+    ends: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def keep(name: str, _: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:
+        if args and args[0].requires_grad and len(rows_of(output)) == stream.current_length:
+            ends[name] = args[0], output
+        return output.clone()  # the model may change it in place
+
+    hidden = stream.hidden(index).float().detach().requires_grad_()
+    with ExitStack() as hooks:
+        if next(block.parameters()).is_cuda:  # fused attention's gradients vary from run to run
+            hooks.enter_context(sdpa_kernel(SDPBackend.MATH))
+        for name in names:
+            hooks.enter_context(
+                block.get_submodule(name).register_forward_hook(partial(keep, name))
+            )
+        result = stream.run(block, index, hidden.clone())
+    wanted = [hidden, *(tensor for pair in ends.values() for tensor in pair)]
+    first, *rest = torch.autograd.grad(result, wanted, gradient.to(result), materialize_grads=True)
+    tensors = zip((x.detach() for x, _ in ends.values()), rest[::2], rest[1::2], strict=True)
+    seen = (_Seen(*(shelved(rows_of(tensor)) for tensor in each)) for each in tensors)
+    return first, dict(zip(ends, seen, strict=True))
+
+
+def _summary(seen: list[_Seen], device: torch.device, generator: torch.Generator) -> Stakes | None:
+    """None if the gradients are all zero or are not finite, and so tell nothing."""
+    inputs, input_gradients, gradients = (
+        torch.cat(each).to(device).float() for each in zip(*seen, strict=True)
+    )
+    lengths = gradients.norm(dim=1, keepdim=True)
+    if not 0 < lengths.mean() < torch.inf:
+        return None
+    squares = (lengths / lengths.mean()).square().split([len(each.inputs) for each in seen])
+    first, others = (torch.cat([s[part] for s in squares]) for part in (slice(1), slice(1, None)))
+    first_token = (first.mean() / others.mean()).sqrt().nan_to_num(1.0, 1.0).clamp(min=1)
+    # A few tokens have most of the gradient. Evened out halfway, more of them have a say.
+    gradients /= (lengths * lengths.mean()).sqrt().clamp(min=torch.finfo().tiny)
+    costs = _output_costs(gradients.mul_(token_shares(gradients)), generator)
+    return Stakes(costs, float(first_token), weighted_sizes(inputs, input_gradients))
+
+
+def _output_costs(gradients: torch.Tensor, generator: torch.Generator) -> OutputCosts:
+    """Each output's own cost, and the main directions of their correlation, from a sketch."""
+    energy = gradients.square().sum(0)
+    own = (energy + _LEAST_COST * energy.median() + 1e-6 * energy.mean()).sqrt()
+    gradients /= own
+    rank = min(_RANK, *gradients.shape)
+    sketch = gradients.T @ torch.randn(len(gradients), rank, generator=generator).to(own.device)
+    basis = torch.linalg.qr(gradients.T @ (gradients @ sketch)).Q
+    shared = basis @ torch.linalg.qr(gradients @ basis, mode="r").R.T
+    return OutputCosts(own.cpu(), shared.cpu())

@@ -1,0 +1,75 @@
+import copy
+
+import pytest
+import torch
+
+from mxfp4_linear import load_model
+from mxfp4_linear.calibration import smoothing, stakes
+from mxfp4_linear.calibration.calibrate import Calibration
+from mxfp4_linear.calibration.generation import no_progress
+from mxfp4_linear.calibration.sensitivity import _outputs_and_gradients
+from mxfp4_linear.errors import FallbackWarning
+from mxfp4_linear.weights.checkpoints.convert import convert
+from tests.calibration.test_calibration import with_outliers
+from tests.checkpoints.helpers import logits
+from tests.checkpoints.models import tiny_model
+
+
+@torch.no_grad()
+def test_gradients_taken_a_block_at_a_time_are_the_whole_models(monkeypatch):
+    torch.manual_seed(0)
+    model, ids, measured = tiny_model("qwen2"), torch.randint(3, 100, (1, 64)), []
+    blocks = {f"model.layers.{n}": block for n, block in enumerate(model.model.layers)}
+    layers = [f"{prefix}.mlp.down_proj" for prefix in blocks]
+    monkeypatch.setattr(stakes, "_summary", lambda seen, *_: measured.append(seen[0].gradients))
+    stakes.measure_stakes(
+        model, blocks, layers, [ids], lambda prefix: copy.deepcopy(blocks[prefix]), no_progress
+    )
+    whole = _outputs_and_gradients(model, layers, ids, torch.Generator().manual_seed(0))
+    for name, gradients in zip(reversed(layers), measured, strict=True):
+        expected = whole[name][0][1][0]
+        assert (gradients - expected).norm() < 0.02 * expected.norm()
+
+
+def test_a_summary_finds_the_shared_direction_and_the_first_tokens_weight():
+    torch.manual_seed(0)
+    direction, inputs = torch.randn(48).sign(), torch.randn(8, 100, 32)
+    gradients = torch.randn(8, 100, 48) + torch.randn(8, 100, 1) * direction
+    gradients[:, 0] *= 10
+    seen = [stakes._Seen(x, x, g) for x, g in zip(inputs, gradients, strict=True)]
+    found = stakes._summary(seen, torch.device("cpu"), torch.Generator().manual_seed(0))
+    assert found.first_token == pytest.approx(10, rel=0.3)
+    main = torch.linalg.svd(found.costs.shared).U[:, 0]
+    assert torch.cosine_similarity(main, direction, dim=0).abs() > 0.95
+
+
+@pytest.mark.parametrize("value", [0, torch.nan, torch.inf])
+def test_gradients_that_tell_nothing_are_not_used(value):
+    seen = stakes._Seen(torch.ones(4, 32), torch.ones(4, 32), torch.full((4, 8), value))
+    assert stakes._summary([seen], torch.device("cpu"), torch.Generator()) is None
+
+
+def test_smoothing_enlarges_the_channels_whose_noise_costs_most():
+    torch.manual_seed(0)
+    inputs, gradients = torch.randn(2, 2000, 32)
+    inputs[:, 0] *= 16
+    gradients[:, 1] *= 16
+    factors = smoothing.balancing_factors(smoothing.weighted_sizes(inputs, gradients), 1.0)
+    assert factors[:3].tolist() == pytest.approx([4, 1 / 4, 1], rel=0.2)
+
+
+def test_a_model_without_a_backward_pass_is_still_fitted(ids_file, tmp_path, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise RuntimeError("derivative is not implemented")
+
+    original = with_outliers(tiny_model("qwen2"))
+    original.save_pretrained(tmp_path / "in")
+    monkeypatch.setattr(torch.autograd, "grad", refuse)
+    with pytest.warns(FallbackWarning, match=r"no gradients \(derivative is not implemented\)"):
+        convert(tmp_path / "in", tmp_path / "fitted", calibrator=Calibration(ids_file))
+    convert(tmp_path / "in", tmp_path / "plain")
+    fitted, plain = (
+        (logits(load_model(tmp_path / name)) - logits(original)).norm()
+        for name in ("fitted", "plain")
+    )
+    assert fitted < 0.9 * plain
