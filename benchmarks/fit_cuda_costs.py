@@ -154,7 +154,7 @@ def expert_blocks(experts, n, k):
 
 
 @app.command()
-def fit(times: Path, steps: int = 700, keep: list[str] | None = None):
+def fit(times: Path, steps: int = 3000, keep: list[str] | None = None):
     """Minimize the time lost to wrong choices, while keeping the estimates near the truth.
 
     `--keep FAMILY` leaves the weights of a family whose kernel has not changed.
@@ -169,12 +169,12 @@ def fit(times: Path, steps: int = 700, keep: list[str] | None = None):
         parts = cost.nanoseconds(works, fitted.Costs(*logs.exp().T[:, families])) / 1000
         return torch.zeros_like(measured).index_add(0, samples, parts).log()
 
-    optimizer = torch.optim.Adam([logs], lr=0.04)
+    optimizer = torch.optim.Adam([logs], lr=0.02)
     for _ in range(steps):
         estimated = estimates()
-        odds = (-estimated[groups] / 0.03).where(groups >= 0, -torch.inf).softmax(1)
+        odds = (-estimated[groups] / 0.012).where(groups >= 0, -torch.inf).softmax(1)
         error = (estimated - measured.log()).abs().mean()
-        loss = (odds * slowdown).sum(1).mean() + error / 2 + 1e-3 * (logs - start).square().mean()
+        loss = (odds * slowdown).sum(1).mean() + error / 4 + 2e-4 * (logs - start).square().mean()
         optimizer.zero_grad()
         loss.backward()
         logs.grad[[family in (keep or ()) for family in fitted.COSTS]] = 0

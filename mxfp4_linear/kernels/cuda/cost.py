@@ -1,6 +1,6 @@
 """Estimate a plan's time, to rank the plans of one problem.
 
-The terms are what the kernels do, and fitted.py has their weights on an H100. On another card
+The terms are what the kernels do, and fitted.py has their weights on an H200. On another card
 `mxfp4-linear tune` times the best few.
 """
 

@@ -1,6 +1,6 @@
 """The weights of cost.py's terms, in nanoseconds, for each family of plans.
 
-benchmarks/fit_cuda_costs.py fits them to an H100, and writes fitted.json.
+benchmarks/fit_cuda_costs.py fits them to an H200, and writes fitted.json.
 """
 
 import json

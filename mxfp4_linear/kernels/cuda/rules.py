@@ -129,7 +129,7 @@ def _decode_plans(problem: Problem) -> Iterator[CudaPlan]:
             k_warps=min(warps // row_warps, steps),
             splits=splits,
             depth=depth,
-            prefetch=64 // (warps * tiles),
+            prefetch=32 // (warps * tiles),
             overlap=architecture.capability == HOPPER,
             chunk_steps=steps,
         )

@@ -66,7 +66,8 @@ def _tiling(
         return None
     options = (replace(first, spans=spans) for spans in ((1, 2, 3) if float8 else (1,)))
     plan = next((each for each in options if each.has_room), None)
-    if plan is None:
+    # With fewer registers to spare, the compiler serializes the 16-bit instructions.
+    if plan is None or (not float8 and plan.registers < plan.needed_registers + 8 * tiles):
         return None
     # Sixteen warps gain nothing by decoding ahead, and would leave prepare_input.cu no registers.
     if float8 and plan.warps < 16 and (ahead := replace(plan, decodes_ahead=True)).has_room:
