@@ -1,6 +1,6 @@
 """Make the tables of README.md and docs/performance.md, and the plot, from one run of `bench`.
 
-    python benchmarks/publish.py [benchmarks/results/h100.json]
+    python benchmarks/publish.py [benchmarks/results/h200.json]
 
 Each table replaces what stands between `<!-- table: NAME -->` and `<!-- end -->`. `TABLES` has the
 names. The plot needs matplotlib.
@@ -25,7 +25,7 @@ from mxfp4_linear.benchmarking.shapes import (
 from mxfp4_linear.operation import SCHEMES
 
 ROOT = Path(__file__).parents[1]
-DATA = ROOT / "benchmarks" / "results" / "h100.json"
+DATA = ROOT / "benchmarks" / "results" / "h200.json"
 PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
 MARKED = re.compile(r"(<!-- table: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
