@@ -159,6 +159,8 @@ def _gemm_plans(problem: Problem) -> Iterator[CudaPlan]:
         for make_plan, splits in _divisions_of_k(problem, tile_count):
             if k_warps * splits > 1 and tile_count * splits > problem.architecture.compute_units:
                 continue
+            if k_warps * splits == 1 and _spills_with_wide_tokens(problem, tokens, tiles):
+                continue
             plans = (
                 make_plan(
                     tokens=tokens,
@@ -175,6 +177,12 @@ def _gemm_plans(problem: Problem) -> Iterator[CudaPlan]:
                 for depth, stages in _QUEUE_LENGTHS
             )
             yield from _first_valid(problem, plans)
+
+
+def _spills_with_wide_tokens(problem: Problem, tokens: int, tiles: int) -> bool:
+    """A block that walks through tiles then has no registers left for w4a4's second loop."""
+    may_be_wide = fits_float8(problem) and problem.operation.scheme.rounds_to_mxfp4
+    return may_be_wide and tokens > 128 and tokens * tiles >= 256
 
 
 def _divisions_of_k(
