@@ -42,14 +42,10 @@ def problem_fields(problem: Problem) -> dict[str, Any]:
     """The fields of a `Call` that the problem alone decides."""
     fields = {"n": problem.n, "k": problem.k, "bias_type": TYPE_NUMBERS[problem.bias_dtype]}
     if routing := problem.routing:
-        operation = problem.operation
-        pairs_per_input = routing.top_k if operation.activation else 1
-        rounds_alike = not (operation.weighs_input or operation.static_scale)
         fields |= {
-            "pairs_per_token": pairs_per_input if rounds_alike and routing.top_k <= 32 else 1,
             "experts": routing.experts,
             "top_k": routing.top_k,
-            "pairs_per_input": pairs_per_input,
+            "pairs_per_input": routing.top_k if problem.operation.activation else 1,
             "index_bytes": routing.index_dtype.itemsize,
             "router_weight_type": TYPE_NUMBERS[routing.weight_dtype],
         }

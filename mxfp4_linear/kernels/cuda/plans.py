@@ -186,7 +186,6 @@ class PrefillPlan(WgmmaPlan):
     """source/prefill.cu, after source/prepare_input.cu."""
 
     float8: ClassVar[bool] = True
-    stream_k: ClassVar[bool] = False
 
     @property
     def warps(self) -> int:

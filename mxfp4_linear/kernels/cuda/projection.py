@@ -80,8 +80,7 @@ class Projection:
         problem, plan = self._problem, self._plan
         call = Call(tokens=tokens, tile_tokens=plan.tile_tokens(tokens), **self._fields, **fields)
         call.reads_weights_once = tokens <= plan.tokens or problem.routing is not None
-        if tokens <= 2 * problem.architecture.compute_units:  # so every pair can have a block
-            call.pairs_per_token = 1
+        call.pairs_per_token = _pairs_rounded_as_one(problem, call)
         packed, launches = bytes(call), []
         if self._prepare:
             shape = _preparing_shape(problem, call)
@@ -142,11 +141,24 @@ def _input_steps(problem: Problem, plan: CudaPlan) -> int:
     return round_up(problem.k, plan.chunk if isinstance(plan, StreamPlan) else STEP) // STEP
 
 
+def _pairs_rounded_as_one(problem: Problem, call: Call) -> int:
+    operation = problem.operation
+    if (
+        problem.routing is None
+        or operation.weighs_input
+        or operation.static_scale
+        or call.pairs_per_input > 32  # a lane holds the row of each
+        or call.tokens <= 2 * problem.architecture.compute_units  # every pair can have a block
+    ):
+        return 1
+    return int(call.pairs_per_input)
+
+
 def _preparing_shape(problem: Problem, call: Call) -> tuple[int, int, int]:
     most = _MOST_PREPARING_THREADS // (1 + problem.operation.norm)  # as the kernel says
     threads = min(round_up(4 * call.chunk_steps, 32), most)
     most_blocks = _MOST_BLOCKS_PER_SM * problem.architecture.compute_units
-    return min(call.tokens // max(call.pairs_per_token, 1), most_blocks), threads, 0
+    return min(call.tokens // call.pairs_per_token, most_blocks), threads, 0
 
 
 def _prepared_row_bytes(problem: Problem, plan: CudaPlan) -> int:
