@@ -137,6 +137,7 @@ EXACT_CUTS = {"on_the_float8_grid": True, "product": cut_unless_repaired, "sum_b
 @pytest.mark.parametrize("kind", [PrefillPlan, StreamKPrefillPlan])
 def test_the_prefill_kernel_takes_any_shape(tokens, n, k, dtype, rotate, kind):
     problem = replace(PREFILL, dtype=dtype, operation=Operation(W4A4, rotate))
+    assert isinstance(cuda.plan(problem), PrefillPlan)
     plan = replace(best_of_kind(problem, kind, tokens=256), prefetch=int(rotate))
     check(problem, plan, tokens, n, k, product=cut_unless_repaired, sum_bits=20)
 
