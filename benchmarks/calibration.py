@@ -2,8 +2,8 @@
 
 python benchmarks/calibration.py
 
-Reading the source, building the model and writing the checkpoint are not timed. The output head's
-gradients are counted for every block; `convert` takes them once, but on the host.
+Reading the source, building the model and writing the checkpoint are not timed. As in `convert`,
+the model waits on the host, and its embeddings and its output head's gradients are counted once.
 """
 
 import copy
@@ -43,15 +43,32 @@ def seconds_to_write(model):
     return step * LENGTH * math.ceil(SEQUENCES / ROWS_AT_ONCE)
 
 
-def seconds_to_fit(model, sequences):
+def seconds_to_fit(model, sequences, device):
+    """Return the time that each block takes, and that of the steps which are taken once."""
     model.model.layers = model.model.layers[:1]
-    block = model.model.layers[0]
+    block = copy.deepcopy(model.model.layers[0]).to(device)
+    model.to("cpu", torch.float32)
+    starts, ends = [], []  # of the block's turns: forward, back, and to be fitted
+
+    def now():
+        if block.mlp.up_proj.weight.is_cuda:
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def take_block(_):
+        starts.append(now())
+        return copy.deepcopy(block).float()
+
     paths = [p for p, m in block.named_modules(prefix="model.layers.0") if p.endswith("_proj")]
     operations = dict.fromkeys(paths, Operation.named("w4a8", rotate=True))
     vectors = {path: p.dtype for path, p in model.named_parameters() if p.ndim == 1}
-    started = time.perf_counter()
-    list(fit_blocks(model, operations, vectors, sequences, lambda _: copy.deepcopy(block).float()))
-    return time.perf_counter() - started
+    started = now()
+    list(
+        fit_blocks(model, operations, vectors, sequences, take_block, lambda *_: ends.append(now()))
+    )
+    ends.append(now())
+    each = sum(end - start for start, end in zip(starts, ends, strict=True))
+    return each, ends[-1] - started - each
 
 
 @torch.no_grad()
@@ -59,9 +76,11 @@ def main():
     model = random_model(BLOCKS, SHAPE, "cuda")
     writing = seconds_to_write(model)
     print(f"{torch.cuda.get_device_name()}: writing the text, at least {writing:.0f} s", flush=True)
-    block = seconds_to_fit(model, list(torch.randint(128_256, (SEQUENCES, LENGTH)).split(1)))
+    sequences = list(torch.randint(128_256, (SEQUENCES, LENGTH)).split(1))
+    block, once = seconds_to_fit(model, sequences, "cuda")
+    print(f"The embeddings and the output head's gradients: {once:.1f} s")
     print(f"Fitting one block to {SEQUENCES * LENGTH:,} tokens: {block:.1f} s")
-    print(f"{BLOCKS} blocks and the text: {(BLOCKS * block + writing) / 60:.1f} minutes")
+    print(f"{BLOCKS} blocks and the rest: {(BLOCKS * block + once + writing) / 60:.1f} minutes")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_map_only
 
 from mxfp4_linear.errors import MXFP4Error
 
+HOST = torch.device("cpu")
+
 
 @dataclass(frozen=True)
 class Call:
@@ -90,6 +92,18 @@ class Stream:
             explaining("the model cannot run without its blocks"),
         ):
             return self._run_model(self._sequences[index])[0][0]
+
+    @contextmanager
+    def head_on(self, device: torch.device) -> Iterator[None]:
+        """Have `finish` use a copy on `device` of an output head that is on the host."""
+        head = self._model.get_output_embeddings()
+        if head is None or any(p.device != HOST for p in head.parameters()):
+            yield
+            return
+        moved = {id(p): nn.Parameter(p.to(device), requires_grad=False) for p in head.parameters()}
+        twin = copy.deepcopy(head, moved)
+        with _standing_in([head], lambda _: lambda hidden: twin(hidden.to(device))):
+            yield
 
     def _run_model(self, ids: torch.Tensor) -> Any:
         return self._model(input_ids=ids.to(self._model.device), use_cache=False)

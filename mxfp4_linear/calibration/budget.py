@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
+from mxfp4_linear.calibration.blocks import HOST
 from mxfp4_linear.calibration.calibrate import Calibration
 from mxfp4_linear.calibration.sensitivity import layer_losses, unit_of
-from mxfp4_linear.calibration.whole_models import HOST, PlainlyRounded, first_that_fits, float_model
+from mxfp4_linear.calibration.whole_models import PlainlyRounded, first_that_fits, float_model
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import BLOCK_SIZE
 from mxfp4_linear.weights.checkpoints.plan import Plan

@@ -7,7 +7,7 @@ order. They are passed back a block at a time, and each layer keeps a small summ
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mxfp4_linear.calibration.blocks import Stream, rows_of, shelved
+from mxfp4_linear.calibration.blocks import HOST, Stream, rows_of, shelved
 from mxfp4_linear.calibration.generation import StageProgress
 from mxfp4_linear.calibration.gptq import OutputCosts
 from mxfp4_linear.calibration.regression import token_shares
@@ -60,12 +60,15 @@ def measure_stakes(
     starts: dict[str, Stream] = {}
     for prefix in blocks:
         starts[prefix] = stream.bookmark()
-        stream.advance(take_block(prefix))
+        block = take_block(prefix)
+        device = next(block.parameters()).device
+        stream.advance(block)
+        block.to("meta")
         progress(len(starts), 2 * len(blocks), _STAGE)
     stakes: dict[str, Stakes] = {}
     generator = torch.Generator().manual_seed(0)
     try:
-        gradients = {i: _last_gradient(stream, i, generator) for i in range(1, len(stream))}
+        gradients = _last_gradients(stream, device, generator)
         for prefix in reversed(list(blocks)):
             block = take_block(prefix)
             paths = {name: f"{prefix}.{name}" for name, _ in block.named_modules()}
@@ -82,6 +85,17 @@ def measure_stakes(
             stacklevel=2,
         )
     return stakes
+
+
+def _last_gradients(
+    stream: Stream, device: torch.device, generator: torch.Generator
+) -> dict[int, torch.Tensor]:
+    """The gradients of the last block's outputs. One sequence's logits are held at a time."""
+    if device != HOST:
+        # The head may not fit, or the model may go on to combine its logits with a host tensor.
+        with suppress(torch.OutOfMemoryError, MXFP4Error), stream.head_on(device):
+            return {i: _last_gradient(stream, i, generator) for i in range(1, len(stream))}
+    return {i: _last_gradient(stream, i, generator) for i in range(1, len(stream))}
 
 
 @torch.enable_grad()

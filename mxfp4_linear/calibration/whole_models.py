@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
+from mxfp4_linear.calibration.blocks import HOST
 from mxfp4_linear.errors import FallbackWarning, naming
 from mxfp4_linear.format import quantize
 from mxfp4_linear.integrations.grouped import group_experts
@@ -25,7 +26,6 @@ from mxfp4_linear.weights.checkpoints.source import Source
 from mxfp4_linear.weights.checkpoints.stored import LayerTensors
 
 _Result = TypeVar("_Result")
-HOST = torch.device("cpu")
 
 
 def working_dtype(source: Source, device: torch.device | str) -> torch.dtype | None:

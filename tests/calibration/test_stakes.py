@@ -5,6 +5,7 @@ import torch
 
 from mxfp4_linear import load_model
 from mxfp4_linear.calibration import smoothing, stakes
+from mxfp4_linear.calibration.blocks import HOST, Stream
 from mxfp4_linear.calibration.calibrate import Calibration
 from mxfp4_linear.calibration.generation import no_progress
 from mxfp4_linear.calibration.sensitivity import _outputs_and_gradients
@@ -29,6 +30,29 @@ def test_gradients_taken_a_block_at_a_time_are_the_whole_models(monkeypatch):
     for name, gradients in zip(reversed(layers), measured, strict=True):
         expected = whole[name][0][1][0]
         assert (gradients - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("fits", [True, False])
+@pytest.mark.parametrize("device", ["cpu:0", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", ["qwen2", "gemma2", "phi"])  # tied, capped, and with a bias
+@torch.no_grad()
+def test_the_head_gives_its_gradients_on_the_device_if_it_fits(kind, device, fits):
+    model, calls = tiny_model(kind), []
+    stream = Stream(model, list(model.model.layers), torch.randint(3, 100, (3, 16)).split(1))
+    expected = stakes._last_gradients(stream, HOST, torch.Generator().manual_seed(0))
+
+    def watch(head, args):
+        if head is not model.lm_head:
+            if not fits:
+                raise torch.OutOfMemoryError
+            calls.append(args[0].device.type)
+
+    model.lm_head.register_forward_pre_hook(watch)
+    found = stakes._last_gradients(stream, torch.device(device), torch.Generator().manual_seed(0))
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+    assert calls == [torch.device(device).type] * 2 * fits
+    assert model.lm_head.weight.device == HOST
+    assert "forward" not in vars(model.lm_head)
 
 
 def test_a_summary_finds_the_shared_direction_and_the_first_tokens_weight():
