@@ -35,7 +35,7 @@ LAYERS = [  # N, K
 ]
 NORMED_LAYERS = [(6144, 4096, False), (14336, 4096, True), (4864, 896, True)]  # N, K, gated
 EXPERTS = [(32, 4, 2880, 2880), (128, 8, 2048, 768), (64, 6, 2048, 1408), (8, 2, 4096, 7168)]
-TOKENS = (1, 4, 8, 16, 32, 64, 96, 128, 192, 256, 448, 704, 1024, 4096)
+TOKENS = (1, 4, 8, 16, 32, 64, 96, 128, 192, 256, 320, 448, 704, 1024, 4096)
 EXPERT_TOKENS = (1, 2, 4, 8, 16, 128, 512, 2048)
 PLANS_TO_TIME = 4  # of each family for each problem, the best by today's estimate
 DEVICE = torch.device("cuda", 0)

@@ -129,7 +129,7 @@ def _plan_fields(problem: Problem, plan: CudaPlan) -> dict[str, int]:
         raise ValueError(f"{plan} would leave a split of K = {problem.k} empty")
     return {
         "split_steps": split.length // STEP,
-        "chunk_steps": _input_steps(problem, plan),
+        "input_steps": _input_steps(problem, plan),
         "prefetch_steps": plan.prefetch,
         "flag_count": stream_k_blocks(plan) * plan.warps,
     }
@@ -156,7 +156,7 @@ def _pairs_rounded_as_one(problem: Problem, call: Call) -> int:
 
 def _preparing_shape(problem: Problem, call: Call) -> tuple[int, int, int]:
     most = _MOST_PREPARING_THREADS // (1 + problem.operation.norm)  # as the kernel says
-    threads = min(round_up(4 * call.chunk_steps, 32), most)
+    threads = min(round_up(4 * call.input_steps, 32), most)
     most_blocks = _MOST_BLOCKS_PER_SM * problem.architecture.compute_units
     return min(call.tokens // call.pairs_per_token, most_blocks), threads, 0
 

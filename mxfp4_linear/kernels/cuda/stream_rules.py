@@ -14,7 +14,7 @@ from mxfp4_linear.weights.layout import ceil_div
 
 # (tiles for each warp, row warps, teams of those that divide K)
 _WARPS = ((1, 8, 1), (1, 12, 1), (1, 16, 1), (2, 8, 1), (1, 4, 2), (1, 4, 4), (1, 8, 2))
-_TOKEN_TILES = (8, *range(16, 161, 16), 192, 224, 256)
+_TOKEN_TILES = (8, *range(16, 257, 16))
 _BYTES_IN_FLIGHT = 48 << 10  # of weights. More only lengthens the queue in which x waits too
 _MOST_STAGES = 6
 _FEWEST_TOKENS = 8  # below this decode.cu is faster, wherever it can run
@@ -70,8 +70,11 @@ def _tiling(
     if plan is None or (not float8 and plan.registers < plan.needed_registers + 8 * tiles):
         return None
     # Sixteen warps gain nothing by decoding ahead, and would leave prepare_input.cu no registers.
-    if float8 and plan.warps < 16 and (ahead := replace(plan, decodes_ahead=True)).has_room:
-        plan = ahead
+    if float8 and plan.warps < 16:
+        # Eight warps have too few others to hide behind, so there it is worth a second span.
+        counts = (plan.spans, 2) if plan.warps == 8 else (plan.spans,)
+        aheads = (replace(plan, spans=spans, decodes_ahead=True) for spans in counts)
+        plan = next((each for each in aheads if each.has_room), plan)
     return _with_long_queues(problem, plan)
 
 

@@ -94,6 +94,11 @@ class Pipeline {
     if (++stage == COUNT) stage = 0, parity ^= 1;
   }
 
+  // By at most COUNT.
+  __device__ void skip(u32 stages) {
+    if ((stage += stages) >= COUNT) stage -= COUNT, parity ^= 1;
+  }
+
   u32 stage = 0;
 
  private:

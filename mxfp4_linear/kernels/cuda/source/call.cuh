@@ -60,8 +60,8 @@ struct Call {
   int prepared_rows;  // that `scratch` has room for
   int n, k;
   Type bias_type;
-  int split_steps;     // steps in each of the ranges that K is cut into
-  int chunk_steps;     // steps of x in the decode kernel's shared memory, or in a prepared row
+  int split_steps;  // steps in each of the ranges that K is cut into
+  int input_steps;  // steps of x that are held at once: in decode.cu's shared memory, or `scratch`
   int prefetch_steps;  // steps of weights that a warp pulls into L2 while the previous kernel ends
   int reads_weights_once;
   int flag_count;
@@ -75,6 +75,10 @@ struct Call {
   __device__ int steps() const { return u32(k + STEP - 1) / STEP; }
   __device__ u64 padded_k() const { return u32(k + 255) & ~255; }
   __device__ int padded_n() const { return (n + 31) & ~31; }
+
+  __device__ bool is_stream_k() const { return flag_count; }
+  // Whether stream.cu may start beside any earlier kernel, which it needs only to prefetch.
+  __device__ bool starts_early() const { return !GROUPED && prefetch_steps; }
 
   __device__ Matrix matrix(bool is_gate) const { return GATED && is_gate ? gate : weight; }
   // Where an expert's row lies in a stack. The scales alone pad each expert.

@@ -124,13 +124,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) CLUSTER_SHAPE
 
   // The small loads go first, or they would queue behind megabytes of weights.
   const RowSetup setup(call, first_row, is_gate, tokens.expert);
-  if (!STREAMS_INPUT) input.request(call, first_held, min(call.chunk_steps, end_held - first_held));
+  if (!STREAMS_INPUT) input.request(call, first_held, min(call.input_steps, end_held - first_held));
   if (!FOLLOWS_GATE_UP) fill_ring();
   await_copies<FOLLOWS_GATE_UP ? 0 : DEPTH>();
 
   Sums sums = {};
   for (int chunk = first_held;;) {
-    const int chunk_end = WHOLE_TOKENS ? end_step : min(chunk + call.chunk_steps, end_step);
+    const int chunk_end = WHOLE_TOKENS ? end_step : min(chunk + call.input_steps, end_step);
     if (!STREAMS_INPUT) __syncthreads();
     if (TRANSFORMS_INPUT) {
       input.transform(call, WHOLE_TOKENS ? end_held : chunk_end - chunk);
@@ -153,12 +153,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) CLUSTER_SHAPE
     if (STREAMS_INPUT || chunk_end == end_step) break;
     chunk = chunk_end;
     __syncthreads();
-    input.request(call, chunk, min(call.chunk_steps, end_step - chunk));
+    input.request(call, chunk, min(call.input_steps, end_step - chunk));
     await_copies<0>();
   }
 
   if (k_warp == 0) setup.publish(terms + row_warp * WARP_ROWS);
   const u32 unfit_rows = setup.unfit_rows();
+  // After named barriers, racecheck does not count one that also reduces.
+  if (STREAMS_INPUT && ROW_WARPS > 1) __syncthreads();
   const bool repairing = __syncthreads_or(unfit_rows);
   const PartialSums partials(rings, tokens.count);
   partials.write(call, tokens, sums, k_warp, row_warp * WARP_ROWS);

@@ -17,7 +17,7 @@
 struct SharedMemory {
   RowTerms terms[ROWS];
   MagnitudeTable magnitude_table;
-  u64 barriers[K_WARPS][2 * STAGES];
+  InputRing::Barriers barriers[K_WARPS];
   alignas(1024) u8 input_stages[K_WARPS][STAGES * STAGE_BYTES];
   u8 weight_rings[WARPS][RING_BYTES];
 };
@@ -77,10 +77,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_SHAPE
   const int warp = warp_id(), warp_row = warp % ROW_WARPS * WARP_ROWS;
   const int team = K_WARPS == 1 ? 0 : warp / ROW_WARPS;
   WeightRing weight_ring(shared_address(shared.weight_rings[warp]), IS_FLOAT8);
-  const InputRing input_ring(shared_address(shared.input_stages[team]),
-                             shared_address(shared.barriers[team]));
+  InputRing input_ring(shared_address(shared.input_stages[team]), shared.barriers[team]);
   Cursor cursor(call, StepRange(call, team));
-  Feeder feeder(call, map, cursor, warp_row);
+  Feeder feeder(call, map, input_ring, cursor, warp_row);
 
   if (warp_row == 0 && lane_id() == 0) input_ring.initialize(map, ROW_WARPS);
   touch_arguments(call);
@@ -88,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_SHAPE
   __syncthreads();
   const auto fill_weight_ring = [&] {
 #pragma unroll 1
-    for (int slot = 0; slot < DEPTH; ++slot) feeder.feed(weight_ring);
+    for (int slot = 0; slot < DEPTH; ++slot) feeder.feed_weights(weight_ring);
   };
   // prepare_input.cu lets this kernel start only after all earlier work, and it does not write
   // weights.
@@ -100,21 +99,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_SHAPE
   const WideTokenSearch<THREADS> search(call);
   let_next_kernel_start();
 #pragma unroll 1
-  for (int round = 0; round < STAGES - 1; ++round) feeder.feed(input_ring, round);
+  for (int round = 0; round < STAGES - 1; ++round) feeder.feed_inputs();
   if (!STAGED) fill_weight_ring();
 
   const bool is_wide = search.finds_any(call, 0);
   if (is_wide) {
-    // The copies that have started must land before their memory is used again.
     const int rounds = cursor.tiles_left(call) * (cursor.range.end - cursor.range.first);
-    for (int round = 0; round < min(rounds, STAGES - 1); ++round) input_ring.await(round);
+    input_ring.await_stages(min(rounds, STAGES - 1));
     await_copies<0>();
     multiply_wide_tiles(call, shared, team, warp_row);
   }
 
   const GemmTurns turns(warp);
   bool may_need_repair = is_wide;
-  for (u32 round = 0; !is_wide && cursor.is_live();) {
+  while (!is_wide && cursor.is_live()) {
     const TokenRange tokens = {cursor.first_token, cursor.tokens(call)};
     const int first_row = cursor.first_row + warp_row;
     int offsets[QUAD_ROWS];
@@ -126,11 +124,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_SHAPE
     int index = cursor.range.first;
 #pragma unroll 1
     do {
-      Step step = {weight_ring, input_ring, feeder, turns, round};
+      Step step = {weight_ring, input_ring, feeder, turns};
       weight_ring.await_slot();
       weight_ring.levels(first_row, index, offsets, step.levels);
       multiply(sums, step, shared.magnitude_table);
-      ++round;
     } while (++index < cursor.range.end);
 
     cursor.next_tile(call);

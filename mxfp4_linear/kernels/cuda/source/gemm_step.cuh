@@ -9,23 +9,22 @@ using GemmTurns = Turns<IS_FLOAT8 && WARPS == 8 && K_WARPS == 1 && (TILES * TOKE
 
 struct Step {
   WeightRing& weights;
-  const InputRing& inputs;
+  InputRing& inputs;
   Feeder& feeder;
   const GemmTurns& turns;
-  u32 round;  // counts the team's steps, across tiles
   u32 levels[QUAD_ROWS];
 
+  __device__ u32 await_inputs() const { return inputs.await_filled(), inputs.address(); }
   // The stage refilled here was drained a step ago, so the wait for it is short.
-  __device__ void feed_inputs() const { feeder.feed(inputs, round + STAGES - 1); }
-  __device__ void release_inputs() const { inputs.release(round); }
-  __device__ void feed_weights() const { feeder.feed(weights); }
+  __device__ void feed_inputs() const { feeder.feed_inputs(); }
+  __device__ void feed_weights() const { feeder.feed_weights(weights); }
 };
 
 // x is in its natural order, so every lane takes one byte of each word of a block. One block's
 // instructions run while the next is decoded.
 template <int COUNT>
 __device__ inline void multiply_16_bits(float (&sums)[TILES][COUNT], const Step& step) {
-  const u32 stage = step.inputs.await(step.round);
+  const u32 stage = step.await_inputs();
   uint4 codes[2][QUAD_ROWS];
   u32 multipliers[2][QUAD_ROWS];
   const auto load_block = [&](int block) {
@@ -54,7 +53,7 @@ __device__ inline void multiply_16_bits(float (&sums)[TILES][COUNT], const Step&
   }
   step.feed_weights();
   await_sums(sums);
-  step.release_inputs();
+  step.inputs.release();
 }
 
 template <int COUNT>
@@ -71,7 +70,7 @@ __device__ inline void multiply_float8(float (&sums)[TILES][COUNT], const Step& 
   const auto decode_tile = [&](int tile) {
     decode_float8_tile(fragments[tile], codes + tile * 2, magnitudes + tile * 2);
   };
-  const u32 stage = step.inputs.await(step.round);
+  const u32 stage = step.await_inputs();
   decode_tile(0);
   constexpr int SPANS = TOKENS / SPAN;
 #pragma unroll
@@ -83,7 +82,7 @@ __device__ inline void multiply_float8(float (&sums)[TILES][COUNT], const Step& 
     if (unit == 0) step.feed_weights();
     if (unit == TILES * SPANS - 1) step.feed_inputs();
     await_wgmmas<0>();
-    if (unit == TILES * SPANS - 1) step.release_inputs();
+    if (unit == TILES * SPANS - 1) step.inputs.release();
     promote(sums[tile] + span * SPAN / 2, step_sums);
   }
 }

@@ -1,65 +1,46 @@
-// Hopper: a team's queue of x tiles, filled by TMA and read by `wgmma`.
+// Hopper: a warp's place in a queue of x tiles, which TMA fills and `wgmma` reads.
 #pragma once
 #include "wgmma.cuh"
 
-class InputRing {
+class InputRing : public Pipeline<STAGES> {
  public:
   // `stages` is aligned to 1024 bytes, as the swizzle needs.
-  __device__ InputRing(u32 stages, u32 barriers) : stages(stages), barriers(barriers) {}
+  __device__ InputRing(u32 stages, const Barriers& barriers) : Pipeline(barriers), stages(stages) {}
 
   // One thread calls this, and then the block synchronizes. A stage is full once its copy has
   // arrived and each of `writing_warps` has called `fill`.
   __device__ void initialize(const TensorMap& map, int reading_warps, int writing_warps = 0) const {
     prefetch_map(map);
-    for (int stage = 0; stage < STAGES; ++stage) {
-      initialize_barrier(filled(stage), 1 + writing_warps);
-      initialize_barrier(drained(stage), reading_warps);
-    }
+    Pipeline::initialize(1 + writing_warps, reading_warps);
     publish_to_async_readers();
   }
 
-  // One warp starts the copy for use number `round`, after `await_drained`.
+  // One warp starts the copy, after `await_drained`.
   // What lies past the end of x arrives as zeros, but slowly, so the map's box is only `tokens`
   // high. The rest of the stage keeps old bytes, whose sums are dropped.
-  __device__ void request(const TensorMap& map, u32 round, int first_token, int tokens,
-                          int step) const {
-    const u32 stage = round % STAGES;
-    arrive_expecting(filled(stage), tokens * BOXES * 128);
+  __device__ void request(const TensorMap& map, int first_token, int tokens, int step) const {
+    arrive_expecting(filled(), tokens * BOXES * 128);
 #pragma unroll
     for (int box = 0; box < BOXES; ++box) {
       asm volatile(
           ONE_LANE
           "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
           "[%0], [%1, {%2, %3}], [%4]; }" ::"r"(stages + stage * STAGE_BYTES + box * BOX_BYTES),
-          "l"(&map), "r"((step * BOXES + box) * 128), "r"(first_token), "r"(filled(stage))
+          "l"(&map), "r"((step * BOXES + box) * 128), "r"(first_token), "r"(filled())
           : "memory");
     }
   }
 
-  // A new barrier counts as drained.
-  __device__ void await_drained(u32 round) const {
-    await_phase(drained(round % STAGES), (round / STAGES + 1) & 1);
-  }
-
-  __device__ void fill(u32 round) const { arrive(filled(round % STAGES)); }
+  __device__ void fill() const { arrive(filled()); }
 
   // The stage's address, as a matrix descriptor takes it.
-  __device__ u32 address(u32 round) const {
-    return descriptor_address(stages + round % STAGES * STAGE_BYTES);
-  }
+  __device__ u32 address() const { return descriptor_address(stages) + stage * (STAGE_BYTES / 16); }
 
-  // Returns that address once the stage is full.
-  __device__ u32 await(u32 round) const {
-    await_phase(filled(round % STAGES), round / STAGES & 1);
-    return address(round);
+  // Lets the copies of the next few stages land, so that their memory can be used again.
+  __device__ void await_stages(int count) const {
+    for (InputRing ahead = *this; count > 0; --count, ahead.advance()) ahead.await_filled();
   }
-
-  // Every warp calls this when its instructions have finished reading the stage.
-  __device__ void release(u32 round) const { arrive(drained(round % STAGES)); }
 
  private:
-  __device__ u32 filled(int stage) const { return barriers + stage * 16; }
-  __device__ u32 drained(int stage) const { return barriers + stage * 16 + 8; }
-
-  const u32 stages, barriers;
+  const u32 stages;
 };

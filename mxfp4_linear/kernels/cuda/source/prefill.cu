@@ -25,8 +25,11 @@ struct SharedMemory {
   u8 weight_stages[WeightStages::COUNT][WeightStages::BYTES];
   u8 output_boxes[ROLE_WARPS][OutputBox::BYTES];
   MagnitudeTable magnitude_table;
-  u64 barriers[2 * STAGES];
+  InputRing::Barriers barriers;
   bool is_wide;
+
+  __device__ InputRing ring() const { return {shared_address(input_stages), barriers}; }
+  __device__ WeightStages weights() const { return WeightStages(shared_address(weight_stages)); }
 };
 
 __device__ inline int first_row_of(const Segment& segment, int warp) {
@@ -47,45 +50,46 @@ __device__ inline int steps_of(const Call& call, const Segment& segment) {
 }
 
 __device__ inline void decode_tiles(const Call& call, const TensorMap& input_map,
-                                    const InputRing& ring, const WeightStages& weights,
                                     const SharedMemory& shared, int warp) {
+  InputRing ring = shared.ring();
+  const WeightStages weights = shared.weights();
   const int row_warp = warp % ROW_WARPS;
   u32 round = warp / ROW_WARPS;  // counts steps, across tiles
   int step = round;
+  ring.skip(round);
   TileScheduler scheduler(call);
   for (Segment segment; scheduler.next(segment);) {
     const LaneRow own(call, first_row_of(segment, warp));
-    const RowSource source = own.source(call);
+    RowSource source = own.source(call);
     const RowSetup setup = own.setup(call);
     const int end = 2 * segment.first_chunk + steps_of(call, segment);
+    source.skip_steps(step += 2 * segment.first_chunk);
 #pragma unroll 1
-    for (step += 2 * segment.first_chunk; step < end; step += GROUPS, round += GROUPS) {
+    for (; step < end; step += GROUPS, round += GROUPS, ring.skip(GROUPS)) {
       // Once, and before the loads, which the compiler would otherwise put off until after it.
       if (MAY_BE_WIDE && round - STAGES < GROUPS) {
-        ring.await_drained(round);
+        ring.await_drained();
         if (shared.is_wide) return;
       }
-      const PackedStep packed(source, step);
-      if (call.prefetch_steps && step + GROUPS < end) {
-        source.prefetch((step + GROUPS) * 4 + lane_in_quad());
-      }
-      ring.await_drained(round);
+      const PackedStep packed(source);
+      source.skip_steps(GROUPS);
+      if (call.prefetch_steps && step + GROUPS < end) source.prefetch(lane_in_quad());
+      ring.await_drained();
       if (row_warp == 0) {
         if (round < GROUPS) await_previous_kernel();  // which writes x, but not the weights
-        ring.request(input_map, round, segment.tokens.first, call.tile_tokens, step);
+        ring.request(input_map, segment.tokens.first, call.tile_tokens, step);
       }
       weights.write(round, row_warp, packed, setup.own_level_offset(), shared.magnitude_table);
-      ring.fill(round);
+      ring.fill();
     }
     step -= end;
   }
 }
 
 // The stage must be full; the wait for the next one hides behind this one's instructions.
-__device__ inline void multiply_step(SpanSums& sums, const InputRing& ring,
-                                     const WeightStages& weights, u32 round, int group_start,
-                                     bool is_last) {
-  const u32 inputs = ring.address(round);
+__device__ inline void multiply_step(SpanSums& sums, InputRing& ring, const WeightStages& weights,
+                                     u32 round, int group_start, bool is_last) {
+  const u32 inputs = ring.address();
 #pragma unroll
   for (int tile = 0; tile < TILES; ++tile) {
     float step_sums[SPAN / 2];
@@ -96,9 +100,11 @@ __device__ inline void multiply_step(SpanSums& sums, const InputRing& ring,
                    stage_slice(inputs, word, group_start), word > 0);
     }
     commit_wgmmas();
-    if (tile == TILES - 1 && !is_last) ring.await(round + 1);
+    InputRing used = ring;
+    if (tile == TILES - 1) ring.advance();
+    if (tile == TILES - 1 && !is_last) ring.await_filled();
     await_wgmmas<0>();
-    if (tile == TILES - 1) ring.release(round);
+    if (tile == TILES - 1) used.release();
     promote(sums[tile], step_sums);
   }
 }
@@ -106,8 +112,9 @@ __device__ inline void multiply_step(SpanSums& sums, const InputRing& ring,
 // Returns whether the warp met a row that needs repair.
 template <bool IS_WIDE>
 __device__ inline bool multiply_tiles(const Call& call, const TensorMap& output_map,
-                                      SharedMemory& shared, const InputRing& ring,
-                                      const WeightStages& weights, int warp) {
+                                      SharedMemory& shared, int warp) {
+  InputRing ring = shared.ring();
+  const WeightStages weights = shared.weights();
   const OutputBox box(shared_address(shared.output_boxes[warp]));
   const int group = warp / ROW_WARPS, group_tokens = call.tile_tokens / GROUPS;
   u32 round = 0, unfit_rows = 0;
@@ -127,7 +134,7 @@ __device__ inline bool multiply_tiles(const Call& call, const TensorMap& output_
       setup = LaneRow(call, first_row).setup(call);  // again, to spare that loop's registers
     } else {
       const u32 end = round + steps;
-      ring.await(round);
+      ring.await_filled();
 #pragma unroll 1
       do {
         multiply_step(sums, ring, weights, round, group * group_tokens, round + 1 == end);
@@ -157,16 +164,16 @@ __device__ inline void repair_tiles(const Call& call, int warp) {
 }
 
 // Lets the stages that the decoding warps have begun arrive, and then tells those warps to stop.
-__device__ inline void stop_decoding(const Call& call, SharedMemory& shared,
-                                     const InputRing& ring) {
+__device__ inline void stop_decoding(const Call& call, SharedMemory& shared) {
+  InputRing ring = shared.ring();
   int rounds = 0;
   TileScheduler scheduler(call);
   for (Segment segment; rounds < STAGES && scheduler.next(segment);) {
     rounds = min(rounds + steps_of(call, segment), STAGES);
   }
   if (threadIdx.x == 0) shared.is_wide = true;
-  for (int round = 0; round < rounds; ++round) ring.await(round);
-  for (int round = 0; round < rounds; ++round) ring.release(round);
+  ring.await_stages(rounds);
+  for (int round = 0; round < rounds; ++round) ring.release();
 }
 
 extern "C" __global__ void __launch_bounds__(2 * ROLE_WARPS * 32, 1)
@@ -174,8 +181,7 @@ extern "C" __global__ void __launch_bounds__(2 * ROLE_WARPS * 32, 1)
                   const __grid_constant__ TensorMap output_map) {
   extern __shared__ __align__(1024) u8 shared_bytes[];
   SharedMemory& shared = *reinterpret_cast<SharedMemory*>(shared_bytes);
-  const InputRing ring(shared_address(shared.input_stages), shared_address(shared.barriers));
-  const WeightStages weights(shared_address(shared.weight_stages));
+  const InputRing ring = shared.ring();
   if (threadIdx.x == 0) ring.initialize(input_map, ROLE_WARPS, ROW_WARPS), shared.is_wide = false;
   fill_magnitude_table(shared.magnitude_table);
   __syncthreads();
@@ -183,19 +189,19 @@ extern "C" __global__ void __launch_bounds__(2 * ROLE_WARPS * 32, 1)
   const int warp = warp_id();
   if (warp >= ROLE_WARPS) {
     give_up_registers<DECODING_REGISTERS>();
-    decode_tiles(call, input_map, ring, weights, shared, warp - ROLE_WARPS);
+    decode_tiles(call, input_map, shared, warp - ROLE_WARPS);
     if (MAY_BE_WIDE) give_up_registers<IDLE_REGISTERS>();
   } else {
     take_registers<MULTIPLYING_REGISTERS>();
     await_previous_kernel();
     bool needs_repair;
     if (WideTokenSearch<32 * ROLE_WARPS>(call).finds_any(call, 3)) {
-      stop_decoding(call, shared, ring);
+      stop_decoding(call, shared);
       take_registers<WIDE_REGISTERS>();
-      needs_repair = multiply_tiles<MAY_BE_WIDE>(call, output_map, shared, ring, weights, warp);
+      needs_repair = multiply_tiles<MAY_BE_WIDE>(call, output_map, shared, warp);
       give_up_registers<MULTIPLYING_REGISTERS>();
     } else {
-      needs_repair = multiply_tiles<false>(call, output_map, shared, ring, weights, warp);
+      needs_repair = multiply_tiles<false>(call, output_map, shared, warp);
     }
     if (needs_repair) repair_tiles(call, warp);
   }

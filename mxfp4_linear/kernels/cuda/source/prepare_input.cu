@@ -57,7 +57,7 @@ __device__ inline void store_interleaved(const Call& call, Rows for_each_row, u3
       trade<1>(words, 1), trade<2>(words, 2);
     }
     for_each_row([&](u32 row) {
-      const u64 place = TILED ? line * call.prepared_rows + row : row * call.chunk_steps + line;
+      const u64 place = TILED ? line * call.prepared_rows + row : row * call.input_steps + line;
       uint4* pieces = reinterpret_cast<uint4*>(call.scratch) + place * 8;
       const u32 swizzled = piece ^ (TILED ? row % 8 : 0);
       pieces[swizzled] = {words[0], words[1], words[2], words[3]};
@@ -85,11 +85,11 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS)
   prefetch_norm_weight(call);
   touch_arguments(call);
   // A kernel that reads its weights at once may start only when all foreign work has ended.
-  if (FOLLOWS_GATE_UP || TILED && !GROUPED && call.prefetch_steps) let_next_kernel_start();
+  if (FOLLOWS_GATE_UP || TILED && call.starts_early()) let_next_kernel_start();
   await_previous_kernel();
   let_next_kernel_start();
 
-  const int blocks = call.chunk_steps * 4;
+  const int blocks = call.input_steps * 4;
   const int whole_warps = (blocks + 31) & ~31;            // for the shuffles
   const int copies = GROUPED ? call.pairs_per_token : 1;  // at most 32
   for (int first = blockIdx.x * copies, turn = 0; first < call.tokens;

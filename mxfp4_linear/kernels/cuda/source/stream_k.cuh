@@ -32,7 +32,8 @@ class TileScheduler {
         token_tiles(GROUPED ? call.token_tiles[0].count : ceil_div(call.tokens, TOKENS)) {
     if (DIVIDES_K) return;
     const u32 tiles = token_tiles * row_tiles(), last_wave = tiles % gridDim.x;
-    const u32 shared_tiles = call.flag_count && last_wave ? min(tiles, last_wave + gridDim.x) : 0;
+    const u32 shared_tiles =
+        call.is_stream_k() && last_wave ? min(tiles, last_wave + gridDim.x) : 0;
     whole_tiles = tiles - shared_tiles;
     shared_chunks = shared_tiles * tile_chunks();
     share_end = start_of_share(blockIdx.x + 1);
@@ -124,7 +125,7 @@ class SplitSums {
 #pragma unroll
     for (int index = 0; index < TILES * COUNT / 4; ++index) {
       const float* four = &own[index * 4 / COUNT][index * 4 % COUNT];
-      __stcg(sums + index * 32, {four[0], four[1], four[2], four[3]});
+      __stcg(sums + index * 32, SentSums::of(four).values);
     }
     __syncwarp();
     asm volatile(ONE_LANE "st.release.gpu.u32 [%0], 1; }" ::"l"(flag) : "memory");
@@ -137,9 +138,7 @@ class SplitSums {
     }
 #pragma unroll
     for (int index = 0; index < TILES * COUNT / 4; ++index) {
-      const float4 other = __ldcg(sums + index * 32);
-      float* four = &own[index * 4 / COUNT][index * 4 % COUNT];
-      four[0] += other.x, four[1] += other.y, four[2] += other.z, four[3] += other.w;
+      SentSums{__ldcg(sums + index * 32)}.add_to(&own[index * 4 / COUNT][index * 4 % COUNT]);
     }
   }
 

@@ -100,14 +100,14 @@ class TileWeights {
   const u8* scales;
 };
 
-// With `prefetch_steps` (here chunks) this kernel may start beside any earlier one, so it can only
-// prefetch until it has waited. Otherwise prepare_input.cu lets it start after all earlier work,
+// If this kernel starts early, it can only prefetch (`prefetch_steps` chunks) until it has
+// waited. Otherwise prepare_input.cu lets it start after all earlier work,
 // and does not write weights or the table of tiles.
 __device__ inline void copy_weights(const Call& call, const TensorMap& weight_map,
                                     const TensorMap& gate_map, SharedMemory& shared) {
   Pipeline<DEPTH> pipeline(shared.weight_barriers);
   TileScheduler scheduler(call);
-  bool must_wait = !GROUPED && call.prefetch_steps;
+  bool must_wait = call.starts_early();
   for (Segment segment; scheduler.next(segment); must_wait = false) {
     const TileWeights weights(call, weight_map, gate_map, segment);
     const int first = segment.first_chunk, end = first + segment.chunks;
@@ -163,7 +163,7 @@ __device__ inline bool describe_tile(const Call& call, const Segment& segment, T
   const auto own = [](int index) { return index * HEADER_THREADS + threadIdx.x % HEADER_THREADS; };
   const auto matrix = [&](int index) { return call.matrix(own(index) >= OUTPUT_ROWS); };
   const auto row = [&](int index) { return segment.first_row + own(index) % OUTPUT_ROWS; };
-  if (!GROUPED && call.prefetch_steps) {
+  if (call.starts_early()) {
 #pragma unroll
     for (int index = 0; index < OWN_ROWS; ++index) {
       if (row(index) < call.n) prefetch_line(matrix(index).row_ranges + row(index));

@@ -43,7 +43,8 @@ class TeamSums {
 #pragma unroll
       for (int tile = 0; tile < TILES; ++tile) {
         const int owner = octet / OWN_OCTETS;
-        send(&sums[tile][octet * 4], owner % SPLITS, at(owner, team, octet % OWN_OCTETS, tile));
+        send(SentSums::of(&sums[tile][octet * 4]).values, owner % SPLITS,
+             at(owner, team, octet % OWN_OCTETS, tile));
       }
     }
     sync_threads(BARRIER_NAME, THREADS);
@@ -55,11 +56,9 @@ class TeamSums {
 #pragma unroll
     for (int index = 0; index < TILES * OWN_OCTETS; ++index) {
       const int octet = index / TILES, tile = index % TILES;
-      float* four = &own[tile][octet * 4];
 #pragma unroll
       for (int source = 0; source < TEAMS; ++source) {
-        const float4 other = shared_at<float4>(at(team, source, octet, tile));
-        four[0] += other.x, four[1] += other.y, four[2] += other.z, four[3] += other.w;
+        shared_at<SentSums>(at(team, source, octet, tile)).add_to(&own[tile][octet * 4]);
       }
     }
   }
@@ -74,15 +73,14 @@ class TeamSums {
     return own_place + ((sender * OWN_OCTETS + octet) * TILES + tile) * FRAGMENT_BYTES;
   }
 
-  __device__ void send(const float* four, int block, u32 address) const {
+  __device__ void send(float4 four, int block, u32 address) const {
     if (SPLITS == 1 || block == rank()) {
-      shared_at<float4>(address) = {four[0], four[1], four[2], four[3]};
+      shared_at<float4>(address) = four;
     } else {
       asm volatile(
           "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
           "[%0], {%1, %2, %3, %4}, [%5];" ::"r"(address_in_block(address, block)),
-          "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]),
-          "r"(address_in_block(barrier, block))
+          "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w), "r"(address_in_block(barrier, block))
           : "memory");
     }
   }

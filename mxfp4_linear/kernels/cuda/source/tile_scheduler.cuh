@@ -73,9 +73,11 @@ struct Cursor {
 // Keeps the warp's ring of weights and the team's ring of x full.
 class Feeder {
  public:
-  __device__ Feeder(const Call& call, const TensorMap& map, const Cursor& start, int warp_row)
+  __device__ Feeder(const Call& call, const TensorMap& map, const InputRing& input_ring,
+                    const Cursor& start, int warp_row)
       : call(call),
         map(map),
+        input_ring(input_ring),
         warp_row(warp_row),
         weights(start),
         inputs(start),
@@ -85,22 +87,24 @@ class Feeder {
     source.prefetch(weights.step, min(call.prefetch_steps, weights.range.end - weights.step));
   }
 
-  __device__ void feed(WeightRing& ring) {
+  __device__ void feed_weights(WeightRing& ring) {
     ring.request(source, weights.step, weights.is_live());
     if (weights.advance(call) && !DIVIDES_K)
       source = WeightSource(call, weights.first_row + warp_row);
   }
 
-  __device__ void feed(const InputRing& ring, u32 round) {
+  __device__ void feed_inputs() {
     if (warp_row != 0 || !inputs.is_live()) return;
-    ring.await_drained(round);
-    ring.request(map, round, inputs.first_token, call.tile_tokens, inputs.step);
+    input_ring.await_drained();
+    input_ring.request(map, inputs.first_token, call.tile_tokens, inputs.step);
+    input_ring.advance();
     inputs.advance(call);
   }
 
  private:
   const Call& call;
   const TensorMap& map;
+  InputRing input_ring;
   const int warp_row;
   Cursor weights, inputs;
   WeightSource source;

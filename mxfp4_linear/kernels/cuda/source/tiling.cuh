@@ -15,3 +15,17 @@ constexpr int WARP_ROWS = 16 * TILES;
 constexpr int ROWS = ROW_WARPS * WARP_ROWS;
 constexpr int OUTPUT_ROWS = GATED ? ROWS / 2 : ROWS;  // a gate takes half of a tile's rows
 constexpr int OCTETS = (TOKENS + 7) / 8;              // tensor cores take tokens in eights
+
+// Four of a thread's sums, on their way to the thread that adds them to its own. Neighbours trade
+// places, which makes the compiler keep each sum in the other register bank than the `wgmma` result
+// that is added to it.
+struct alignas(16) SentSums {
+  float4 values;
+
+  __device__ static SentSums of(const float* four) {
+    return {{four[1], four[0], four[3], four[2]}};
+  }
+  __device__ void add_to(float* four) const {
+    four[0] += values.y, four[1] += values.x, four[2] += values.w, four[3] += values.z;
+  }
+};

@@ -46,6 +46,12 @@ struct RowSource {
     return other;
   }
 
+  // Counts blocks from a later step. At most one call may skip an odd number.
+  __device__ void skip_steps(u32 steps) {
+    codes += steps * TILE_STEP_BYTES;
+    scales += steps / 2 * SCALE_TILE_BYTES + steps % 2 * 2;
+  }
+
   __device__ uint4 block_codes(u32 block) const {
     return __ldcg(reinterpret_cast<const uint4*>(codes + block * 256));
   }

@@ -22,13 +22,11 @@ struct PackedStep {
   uint4 codes[4];
   u32 scales[4];
 
-  __device__ PackedStep(const RowSource& source, u32 step) {
-    const u8* own_codes = source.codes + step * TILE_STEP_BYTES;
-    const u8* own_scales = source.scales + (step / 2 * SCALE_TILE_BYTES + step % 2 * 2);
+  __device__ explicit PackedStep(const RowSource& source) {
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
-      scales[block] = own_scales[block * 64];
-      codes[block] = __ldcg(reinterpret_cast<const uint4*>(own_codes + block * 256));
+      scales[block] = source.scales[block * 64];
+      codes[block] = source.block_codes(block);
     }
   }
 };
@@ -43,13 +41,14 @@ class WeightStages {
   static_assert(COUNT >= STAGES);
 
   // `address` is aligned to 1024 bytes.
-  __device__ explicit WeightStages(u32 address) : address(address) {}
+  __device__ explicit WeightStages(u32 address)
+      : address(address), first_descriptor(uniform(descriptor_address(address))) {}
 
   // The four blocks are interleaved a word at a time, as prepare_input.cu leaves x.
   __device__ void write(u32 round, int row_warp, const PackedStep& packed, int offset,
                         const uint2* magnitude_table) const {
     const u32 line = lane_id() / 16 * 64 + row_warp * 16 + lane_id() % 16;
-    const u32 start = at(round) + line * STEP + line % 8 * 16;
+    const u32 start = address + round % COUNT * BYTES + line * STEP + line % 8 * 16;
     uint2 magnitudes[4];
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
@@ -71,11 +70,9 @@ class WeightStages {
 
   // Returns the matrix descriptor of what one instruction takes: 32 bytes of each row.
   __device__ u64 slice(u32 round, int index, int tile) const {
-    return stage_slice(descriptor_address(at(round)), index, tile * 64);
+    return stage_slice(first_descriptor + round % COUNT * (BYTES / 16), index, tile * 64);
   }
 
  private:
-  __device__ u32 at(u32 round) const { return address + round % COUNT * BYTES; }
-
-  const u32 address;
+  const u32 address, first_descriptor;
 };
