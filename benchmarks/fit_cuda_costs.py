@@ -2,6 +2,9 @@
 
 python benchmarks/fit_cuda_costs.py measure times.jsonl    # on a Hopper card
 python benchmarks/fit_cuda_costs.py fit times.jsonl        # rewrites the weights
+
+`measure` times the plans that today's weights favour, and adds them to the file. Do both steps
+twice, since a fit can come to favour a plan that was never timed.
 """
 
 import itertools
@@ -84,7 +87,7 @@ def plans_to_time(problem):
 
 @app.command()
 def measure(times: Path):
-    with times.open("w", buffering=1) as file, ThreadPoolExecutor() as pool:
+    with times.open("a", buffering=1) as file, ThreadPoolExecutor() as pool:
         rows, compiling = list(rows_to_time()), {}
         for problem in (problem_of(**row) for row in rows):
             for plan in plans_to_time(problem):

@@ -110,6 +110,16 @@ def test_tokens_beyond_the_scratch_limit_run_in_slabs(flavour, monkeypatch):
     check(problem, cuda.plan(problem), tokens=1000, n=301)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "row_warps", "k_warps"), [(24, 4, 4), (112, 12, 1), (256, 4, 2)]
+)
+def test_wide_tokens_have_room_beside_the_shortest_queues(tokens, row_warps, k_warps):
+    problem = Problem(H100, Operation(W4A4), tokens, 1024, 8192)
+    plan = GemmPlan(tokens, 1, row_warps, k_warps, 1, 1, 0, True, stages=2, float8=True)
+    assert cuda.accepts(problem, plan)
+    check(problem, plan, tokens - 3, n=200)
+
+
 PREFILL = Problem(H100, Operation(W4A4), 4096, 4096, 4096)
 
 

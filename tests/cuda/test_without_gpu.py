@@ -145,6 +145,12 @@ def test_hopper_kernels_compile_cleanly(flavour, tokens):
     assert_compiles_cleanly(problem, plan)
 
 
+@pytest.mark.parametrize(("flavour", "tokens"), [("w4a16", 208), ("w4a8", 176), ("w4a8", 240)])
+def test_the_tallest_instructions_fit_the_registers_at_launch(flavour, tokens):
+    problem = Problem(H100, tokens=tokens, n=28672, k=4096, **FLAVOURS[flavour])
+    assert_compiles_cleanly(problem, best_of_kind(problem, StreamPlan, tokens=tokens))
+
+
 def test_splits_leave_their_clusters_where_those_would_idle_much_of_the_card():
     problem = Problem(H100, Operation(W4A16), 112, 6144, 16384)
     in_scratch = best_of_kind(problem, ScratchSplitPlan)

@@ -159,9 +159,11 @@ class GemmPlan(WgmmaPlan):
     @property
     def shared_bytes(self) -> int:
         header = round_up(self.rows * ROW_TERMS_BYTES + 128 + 16 * self.stages * self.k_warps, 1024)
-        inputs = self.k_warps * self.stages * self.tokens * STEP * self.operand_bytes
+        stage = self.k_warps * self.tokens * STEP * self.operand_bytes
+        queues = self.stages * stage + self.warps * self.ring_bytes
+        wide_tokens = 3 * stage if self.float8 else 0  # WideInputs, in source/wide_tokens.cuh
         partial_sums = self.partial_sum_bytes if self.k_parts > 1 else 0
-        return header + max(inputs + self.warps * self.ring_bytes, partial_sums)
+        return header + max(queues, wide_tokens, partial_sums)
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,7 @@ _CAPABILITIES = (80, 86, 87, 89, 90)
 _MOST_SCRATCH_SPLIT_TOKENS = 1024
 _SMALLEST_PREFILL_TILE = 128  # with fewer tokens, the multiplying warps wait for the decoding
 _MOST_TOKENS_WITH_COLD_WEIGHTS = 768  # with more, most tiles find theirs in L2
+_MOST_WIDE_TOKENS_PER_WARP = 48
 # (tiles for each warp, row warps, K warps)
 _GEMM_WARPS = (
     (1, 4, 1),
@@ -159,7 +160,7 @@ def _gemm_plans(problem: Problem) -> Iterator[CudaPlan]:
         for make_plan, splits in _divisions_of_k(problem, tile_count):
             if k_warps * splits > 1 and tile_count * splits > problem.architecture.compute_units:
                 continue
-            if k_warps * splits == 1 and _spills_with_wide_tokens(problem, tokens, tiles):
+            if _is_too_tall_to_widen(problem, tokens, tiles, row_warps, k_warps * splits):
                 continue
             plans = (
                 make_plan(
@@ -179,10 +180,14 @@ def _gemm_plans(problem: Problem) -> Iterator[CudaPlan]:
             yield from _first_valid(problem, plans)
 
 
-def _spills_with_wide_tokens(problem: Problem, tokens: int, tiles: int) -> bool:
-    """A block that walks through tiles then has no registers left for w4a4's second loop."""
-    may_be_wide = fits_float8(problem) and problem.operation.scheme.rounds_to_mxfp4
-    return may_be_wide and tokens > 128 and tokens * tiles >= 256
+def _is_too_tall_to_widen(
+    problem: Problem, tokens: int, tiles: int, row_warps: int, k_parts: int
+) -> bool:
+    """Whether w4a4's loop for wide tokens would spill, or take over three times the usual time."""
+    if not (fits_float8(problem) and problem.operation.scheme.rounds_to_mxfp4):
+        return False
+    spills = k_parts == 1 and tokens > 128 and tokens * tiles >= 256
+    return spills or tokens > _MOST_WIDE_TOKENS_PER_WARP * row_warps
 
 
 def _divisions_of_k(

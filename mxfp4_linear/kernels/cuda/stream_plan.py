@@ -65,7 +65,9 @@ class StreamPlan(WgmmaPlan):
     @property
     def bound_threads(self) -> int:
         """A launch bound that leaves spare registers free, for blocks of prepare_input.cu."""
-        bounds = range(768, self.threads, -128)
+        # The compiler holds each instruction to the registers that a thread has at launch.
+        most = REGISTERS_PER_SM // round_up(self.span // 2 + 30, 8) // 128 * 128
+        bounds = range(min(most, 768), self.threads, -128)
         enough = (each for each in bounds if self._registers(each) >= self.needed_registers + 8)
         return next(enough, self.threads)
 

@@ -72,7 +72,7 @@ def _tiling(
     # Sixteen warps gain nothing by decoding ahead, and would leave prepare_input.cu no registers.
     if float8 and plan.warps < 16:
         # Eight warps have too few others to hide behind, so there it is worth a second span.
-        counts = (plan.spans, 2) if plan.warps == 8 else (plan.spans,)
+        counts = (plan.spans, 2) if (plan.warps, tiles) == (8, 1) else (plan.spans,)
         aheads = (replace(plan, spans=spans, decodes_ahead=True) for spans in counts)
         plan = next((each for each in aheads if each.has_room), plan)
     return _with_long_queues(problem, plan)

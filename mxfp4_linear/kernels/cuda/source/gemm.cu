@@ -13,7 +13,7 @@
 #include "repair.cuh"
 #include "wide_tokens.cuh"
 
-// The dynamic shared memory. The partial sums of a cluster reuse the two rings.
+// The dynamic shared memory. Wide tokens, and the partial sums of a cluster, reuse the two rings.
 struct SharedMemory {
   RowTerms terms[ROWS];
   MagnitudeTable magnitude_table;
@@ -60,8 +60,9 @@ __device__ inline void multiply_wide_tiles(const Call& call, SharedMemory& share
     const TokenRange tokens = {cursor.first_token, cursor.tokens(call), true};
     const RowSetup setup(call, first_row);
     if (team == 0) setup.publish(shared.terms + warp_row, true);
-    const WideInputs<32 * ROW_WARPS, TOKENS> inputs(
-        call, tokens, shared_address(shared.input_stages[team]), 1 + team);
+    using Inputs = WideInputs<32 * ROW_WARPS, TOKENS>;
+    const Inputs inputs(call, tokens, shared_address(shared.input_stages) + team * Inputs::BYTES,
+                        1 + team);
     Sums sums = {};
     const RowSource own_row(call, call.weight, 0, first_row + lane_id() % WARP_ROWS);
     multiply_wide(sums, inputs, own_row, setup, quad_id() * QUAD_ROWS, 1, cursor.range.first,
@@ -107,6 +108,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_SHAPE
     const int rounds = cursor.tiles_left(call) * (cursor.range.end - cursor.range.first);
     input_ring.await_stages(min(rounds, STAGES - 1));
     await_copies<0>();
+    __syncthreads();
     multiply_wide_tiles(call, shared, team, warp_row);
   }
 

@@ -127,8 +127,10 @@ __device__ inline bool multiply_tiles(const Call& call, const TensorMap& output_
 
     SpanSums sums = {};
     if constexpr (IS_WIDE) {
-      const WideInputs<128, SPAN> inputs(call, tokens, shared_address(shared.input_stages[group]),
-                                         1 + group);
+      using Inputs = WideInputs<128, SPAN>;
+      static_assert(GROUPS * Inputs::BYTES <= sizeof shared.input_stages);
+      const Inputs inputs(call, tokens, shared_address(shared.input_stages) + group * Inputs::BYTES,
+                          1 + group);
       multiply_wide(sums, inputs, LaneRow(call, first_row).source(call), setup, quad_id(), 8,
                     2 * segment.first_chunk, 2 * segment.first_chunk + steps);
       setup = LaneRow(call, first_row).setup(call);  // again, to spare that loop's registers

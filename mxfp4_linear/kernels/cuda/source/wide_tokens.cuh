@@ -40,30 +40,57 @@ class WideTokenSearch {
   const float scale;
 };
 
-// The threads that share some tokens, and two boxes of shared memory for them.
+// The threads that share some tokens, and their shared memory: a box of bfloat16 for each half of a
+// step, and a third where the next step waits as it was prepared. A warp widens what it has copied.
 template <int THREAD_COUNT, int HEIGHT>
 class WideInputs {
  public:
-  __device__ WideInputs(const Call& call, TokenRange tokens, u32 boxes, int barrier)
-      : call(call), tokens(tokens), boxes(boxes), barrier(barrier) {}
+  static constexpr int BYTES = 3 * HEIGHT * 128;
 
-  // A thread takes eight elements of each of the step's four blocks, for each of its tokens.
-  __device__ void load(int step, int half) {
+  __device__ WideInputs(const Call& call, TokenRange tokens, u32 boxes, int barrier)
+      : call(call),
+        tokens(tokens),
+        boxes(boxes),
+        barrier(barrier),
+        first_piece(
+            kept_in_register((tokens.first + copied_token()) * call.steps() * 8 + lane_in_quad())),
+        copy_target(kept_in_register(waiting(copied_token(), lane_in_quad()))),
+        own_bytes(kept_in_register(waiting(own_token(0), threadIdx.x % 2 * 2))),
+        own_line(kept_in_register(boxes + own_token(0) * 128 +
+                                  (threadIdx.x % 2 * 4 ^ own_token(0) % 8) * 16)) {}
+
+  // Tokens past the last keep old bytes, whose sums are dropped.
+  __device__ void request(int step, int half, bool wanted) const {
+    const uint4* source = reinterpret_cast<const uint4*>(call.scratch) + (first_piece + step * 8);
+    __syncwarp();
+#pragma unroll
+    for (int copy = 0; copy < 2 * PASSES; ++copy) {
+      const int later = copy / 2 * THREAD_COUNT / 2 + copy % 2 * 8;
+      if (!wanted || later >= tokens.count - copied_token()) continue;
+      copy_16_bytes_or_zeros_async(copy_target + (half * HEIGHT + later) * 64,
+                                   source + u32(later * 8 * call.steps()) + half * 4, true);
+    }
+    commit_copies();
+  }
+
+  __device__ void load_exponents(int step) {
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-      const u32 piece = line(pass, step) * 8 + half * 4 + threadIdx.x % 2 * 2;
-      // Through L1, since each of these takes half of a sector.
-      low[pass] = __ldca(reinterpret_cast<const uint4*>(call.scratch) + piece);
-      high[pass] = __ldca(reinterpret_cast<const uint4*>(call.scratch) + piece + 1);
-      if (half == 0)
-        exponents[pass] =
-            __ldca(reinterpret_cast<const u32*>(call.block_scales) + line(pass, step));
+      const u32 line = min(tokens.first + own_token(pass), call.tokens - 1) * call.steps() + step;
+      exponents[pass] = __ldca(reinterpret_cast<const u32*>(call.block_scales) + line);
     }
   }
 
+  // A thread takes eight elements of each of the step's four blocks, for each of its tokens.
   __device__ void widen(int half) const {
+    await_copies<1>();
+    __syncwarp();
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
+      const int later = pass * THREAD_COUNT / 2;
+      if (later + THREAD_COUNT / 2 > HEIGHT && own_token(pass) >= HEIGHT) break;
+      const uint4 low = shared_at<uint4>(own_bytes + (half * HEIGHT + later) * 64);
+      const uint4 high = shared_at<uint4>((own_bytes ^ 16) + (half * HEIGHT + later) * 64);
       u32 factors[4];
 #pragma unroll
       for (int block = 0; block < 4; ++block) {
@@ -74,17 +101,14 @@ class WideInputs {
         // As in weight_decode.cuh, the bits of an E5M2 value are its bfloat16 times 2^-112.
         const auto pair = [&](int block) {
           // The selector also fills the byte above each with its sign.
-          const u32 bytes = pick_bytes(word_of(low[pass], block), word_of(high[pass], block),
-                                       0xC480 + index * 0x1111);
+          const u32 bytes =
+              pick_bytes(word_of(low, block), word_of(high, block), 0xC480 + index * 0x1111);
           const u32 bits = bytes << 5 & 0x8FE08FE0;
           return multiply_pair<Type::bfloat16>(multiply_pair<Type::bfloat16>(bits, 0x77807780),
                                                factors[block]);
         };
-        const int token = own_token(pass), piece = threadIdx.x % 2 * 4 + index;
-        if (token < HEIGHT) {
-          shared_at<uint4>(box(half) + token * 128 + (piece ^ token % 8) * 16) = {pair(0), pair(1),
-                                                                                  pair(2), pair(3)};
-        }
+        shared_at<uint4>((own_line ^ index * 16) + (half * HEIGHT + later) * 128) = {
+            pair(0), pair(1), pair(2), pair(3)};
       }
     }
     publish_to_async_readers();
@@ -98,16 +122,17 @@ class WideInputs {
   __device__ static int own_token(int pass) {
     return (pass * THREAD_COUNT + threadIdx.x % THREAD_COUNT) / 2;
   }
-  __device__ u32 line(int pass, int step) const {
-    const int token = min(tokens.first + min(own_token(pass), HEIGHT - 1), call.tokens - 1);
-    return token * call.steps() + step;
+  __device__ static int copied_token() { return threadIdx.x % THREAD_COUNT / 32 * 16 + quad_id(); }
+  // The XOR spreads a quarter warp's reads over all banks.
+  __device__ u32 waiting(u32 token, int piece) const {
+    return box(2) + token * 64 + (piece ^ token / 2 % 2) * 16;
   }
 
   const Call& call;
   const TokenRange tokens;
   const u32 boxes;
   const int barrier;
-  uint4 low[PASSES], high[PASSES];
+  const u32 first_piece, copy_target, own_bytes, own_line;
   u32 exponents[PASSES];
 };
 
@@ -121,7 +146,7 @@ __device__ inline void multiply_wide(float (&sums)[TILES][COUNT], Inputs inputs,
   uint2 next_words[QUAD_ROWS];
   int next_scales[QUAD_ROWS];
   const auto load = [&](int step, int half) {
-    inputs.load(step, half);
+    if (half == 0) inputs.load_exponents(step);
 #pragma unroll
     for (int row = 0; row < QUAD_ROWS; ++row) {
       const RowSource source = own_row.of_lane(first_lane + row * lane_stride);
@@ -130,6 +155,7 @@ __device__ inline void multiply_wide(float (&sums)[TILES][COUNT], Inputs inputs,
     }
     if (half == 1) own_row.prefetch(min(step + 3, end_step - 1) * 4 + lane_in_quad());
   };
+  inputs.request(first_step, 0, true), inputs.request(first_step, 1, true);
   load(first_step, 0);
 #pragma unroll 1
   for (int step = first_step; step < end_step; ++step) {
@@ -137,6 +163,7 @@ __device__ inline void multiply_wide(float (&sums)[TILES][COUNT], Inputs inputs,
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       inputs.widen(half);
+      inputs.request(step + 1, half, step + 1 < end_step);
       uint2 words[QUAD_ROWS];
 #pragma unroll
       for (int row = 0; row < QUAD_ROWS; ++row) {
