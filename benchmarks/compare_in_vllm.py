@@ -3,7 +3,7 @@
     python benchmarks/compare_in_vllm.py [CASE ...] [--model llama|moe] [--out FOLDER]
 
 Run it where vLLM and this package are installed; it downloads nothing. Every case gets the same
-weights. The engines start together, since that is mostly CPU work, and are timed one at a time.
+weights. The engines start together, since that is mostly CPU work, and are timed in turns.
 
 The speed-up is that of the busy time, in which overlapping kernels count once: the sum over kernels
 also counts the time that one which was launched early spends waiting.
@@ -42,7 +42,7 @@ MODELS = {
         "num_key_value_heads": 8,
         "vocab_size": 128256,
     },
-    "moe": {  # a quarter of Qwen3-30B-A3B's blocks
+    "moe": {  # a quarter of Qwen3-30B-A3B's blocks. Only the experts are quantized
         "architectures": ["Qwen3MoeForCausalLM"],
         "model_type": "qwen3_moe",
         "num_hidden_layers": 12,
@@ -66,7 +66,7 @@ VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
 }
 STEPS, REPEATS, CHECKED_PROMPTS = 16, 5, 128
-PREFILL_PROMPTS, PREFILL_LENGTH = 8, 500
+PREFILL = 8, 500, 1
 
 
 class Case(NamedTuple):
@@ -128,11 +128,14 @@ def run_all(names, arguments):
             other_end.close()
             engines[name] = process, pipe
         ready = [name for name in names if receive(name, *engines[name], deadline, arguments.out)]
-        for name in ready:
+        # In turns, so that all meet the same host. The profiler is last, as it slows what follows.
+        for request, name in itertools.product(["time"] * REPEATS + ["profile"], ready):
             process, pipe = engines[name]
-            pipe.send("measure")
-            if result := receive(name, process, pipe, time.monotonic() + 600, arguments.out):
-                results[name] = result
+            if process.is_alive():
+                pipe.send(request)
+                answer = receive(name, process, pipe, time.monotonic() + 600, arguments.out)
+                if answer and request == "profile":
+                    results[name] = answer
     finally:
         for process, _ in engines.values():
             process.kill()
@@ -148,6 +151,7 @@ def receive(name, process, pipe, deadline, out):
     except EOFError:
         reason = "failed"
     process.kill()
+    process.join()
     lines = (out / f"{name}.log").read_text(errors="replace").splitlines()
     print(f"{name} {reason}:", *(line[:200] for line in lines[-12:]), sep="\n  ", flush=True)
     return None
@@ -160,23 +164,25 @@ def run_engine(name, arguments, pipe):
             os.dup2(log.fileno(), stream.fileno())
     os.environ.update(VARIABLES | CASES[name].variables)
     llm = start(name, arguments)
-    for batch in arguments.batch:
-        generate(llm, batch, 1, STEPS)
-    generate(llm, PREFILL_PROMPTS, PREFILL_LENGTH, 1)
+    # Prompts, their length, and the tokens to generate. A prompt of one token makes every step, the
+    # first too, a decode step in a graph.
+    jobs = {batch: (batch, 1, STEPS) for batch in arguments.batch} | {"prefill": PREFILL}
+    for job in jobs.values():
+        generate(llm, *job)
     result = {
         "answers": {batch: first_answers(llm, batch) for batch in arguments.batch},
         "start_seconds": round(time.monotonic() - began),
     }
+    rates = {batch: [] for batch in jobs}
     pipe.send("ready")
-    pipe.recv()
-    seconds = median_seconds(llm, PREFILL_PROMPTS, PREFILL_LENGTH, 1)
-    result["prefill_tokens_per_second"] = PREFILL_PROMPTS * PREFILL_LENGTH / seconds
-    result["decode"] = {
-        batch: {"tokens_per_second": batch * STEPS / median_seconds(llm, batch, 1, STEPS)}
-        for batch in arguments.batch
+    while pipe.recv() == "time":
+        for batch, job in jobs.items():
+            rates[batch].append(tokens_per_second(llm, *job))
+        pipe.send("ready")
+    result["steps"] = {
+        batch: {"tokens_per_second": statistics.median(rates[batch])} | profile_steps(llm, *job)
+        for batch, job in jobs.items()
     }
-    for batch, row in result["decode"].items():  # last, because the profiler slows what follows
-        row |= profile_steps(llm, batch)
     pipe.send(result)
     pipe.recv()  # shutting down now would disturb the next engine's timing
 
@@ -192,7 +198,7 @@ def start(name, arguments):
             "quant_method": "compressed-tensors",
             "format": "mxfp4-pack-quantized",
             "quantization_status": "compressed",
-            "ignore": ["lm_head", r"re:.*\.gate$"],
+            "ignore": ["lm_head", r"re:.*\.gate$", *["re:.*self_attn.*"] * is_moe(config)],
             "config_groups": {"all": group},
         }
     folder = arguments.out / f"{name}-model"
@@ -218,7 +224,7 @@ def start(name, arguments):
         "skip_tokenizer_init": True,
         "enable_prefix_caching": False,
         "max_model_len": 512,
-        "max_num_seqs": max(*batches, PREFILL_PROMPTS),
+        "max_num_seqs": max(*batches, PREFILL[0]),
         "max_num_batched_tokens": 2048,
         "kv_cache_memory_bytes": token_bytes * max(128 * max(batches), 8192),
         "gpu_memory_utilization": 0.05,  # only checked at start; the engines share the card
@@ -227,6 +233,10 @@ def start(name, arguments):
         "compilation_config": compilation | arguments.options.get("compilation_config", {}),
     }
     return LLM(str(folder), **options)
+
+
+def is_moe(config):
+    return "num_experts" in config
 
 
 def random_checkpoint(config, is_quantized, device):
@@ -246,7 +256,7 @@ def random_checkpoint(config, is_quantized, device):
             n, k = shape
             codes = torch.randint(256, (n, k // 2), dtype=torch.uint8, **draw)
             scales = torch.randint(118, 121, (n, k // 32), dtype=torch.uint8, **draw)
-            if is_quantized:
+            if is_quantized and (".experts." in name or not is_moe(config)):
                 yield from ((f"{name}.weight_packed", codes), (f"{name}.weight_scale", scales))
             else:
                 yield f"{name}.weight", dequantize(codes, scales, torch.bfloat16)
@@ -292,21 +302,18 @@ def first_answers(llm, batch):
     return [answer.token_ids[0] for answers in batches for answer in answers]
 
 
-def median_seconds(*request):
-    times = []
-    for _ in range(REPEATS):
-        began = time.perf_counter()
-        generate(*request)
-        times.append(time.perf_counter() - began)
-    return statistics.median(times)
+def tokens_per_second(llm, batch, prompt_length, tokens):
+    began = time.perf_counter()
+    generate(llm, batch, prompt_length, tokens)
+    return batch * (prompt_length + tokens - 1) / (time.perf_counter() - began)
 
 
-def profile_steps(llm, batch):
-    """A prompt of one token makes every step, the first too, a decode step in a graph."""
+def profile_steps(llm, batch, prompt_length, steps):
+    """A prefill counts as one step."""
     from torch.profiler import profile
 
     with profile() as profiler:
-        generate(llm, batch, 1, STEPS)
+        generate(llm, batch, prompt_length, steps)
     events = profiler.events()
     kernels = [e for e in events if e.device_type.name == "CUDA" and not e.is_user_annotation]
     microseconds, busy, last_end = Counter(), 0, 0
@@ -317,11 +324,11 @@ def profile_steps(llm, batch):
         last_end = max(end, last_end)
     launches = Counter(kernel.name for kernel in kernels)
     return {
-        "kernel_ms": microseconds.total() / STEPS / 1000,
-        "busy_ms": busy / STEPS / 1000,  # the same, but overlapping kernels count once
-        "graphs_per_step": sum("GraphLaunch" in event.name for event in events) / STEPS,
+        "kernel_ms": microseconds.total() / steps / 1000,
+        "busy_ms": busy / steps / 1000,  # the same, but overlapping kernels count once
+        "graphs_per_step": sum("GraphLaunch" in event.name for event in events) / steps,
         "kernels": [
-            {"name": name, "launches": launches[name] / STEPS, "ms": total / STEPS / 1000}
+            {"name": name, "launches": launches[name] / steps, "ms": total / steps / 1000}
             for name, total in microseconds.most_common()
         ],
     }
@@ -330,22 +337,19 @@ def profile_steps(llm, batch):
 def print_table(results):
     baseline = next(iter(results.values()), None)
     for name, result in results.items():
-        for batch, row in result["decode"].items():
+        for batch, row in result["steps"].items():
             top = (
                 f"{k['ms']:.2f} {k['name'][:32]} x{k['launches']:.0f}" for k in row["kernels"][:6]
             )
             print(f"{name}, batch {batch}, ms: {' | '.join(top)}")
-    print(f"\n{'case':<14}batch  kernel ms  busy ms  speed-up  tokens/s  graphs a step")
+    print(f"\n{'case':<14}  batch  kernel ms  busy ms  speed-up  tokens/s  graphs a step")
     for name, result in results.items():
-        for batch, row in result["decode"].items():
-            ratio = baseline["decode"][batch]["busy_ms"] / (row["busy_ms"] or float("nan"))
+        for batch, row in result["steps"].items():
+            ratio = baseline["steps"][batch]["busy_ms"] / (row["busy_ms"] or float("nan"))
             print(
-                f"{name:<14}{batch:>5}{row['kernel_ms']:>11.3f}{row['busy_ms']:>9.3f}{ratio:>10.2f}"
+                f"{name:<14}{batch:>7}{row['kernel_ms']:>11.3f}{row['busy_ms']:>9.3f}{ratio:>10.2f}"
                 f"{row['tokens_per_second']:>10.0f}{row['graphs_per_step']:>15.1f}"
             )
-    print(f"\n{'case':<14}prefill tokens/s  start s")
-    for name, result in results.items():
-        print(f"{name:<14}{result['prefill_tokens_per_second']:>16.0f}{result['start_seconds']:>9}")
     print("\nShare of prompts with the same next token, by batch:")
     for (name, one), (other_name, other) in itertools.combinations(results.items(), 2):
         shares = (

@@ -49,7 +49,6 @@ _CAPABILITIES = (80, 86, 87, 89, 90)
 _MOST_SCRATCH_SPLIT_TOKENS = 1024
 _SMALLEST_PREFILL_TILE = 128  # with fewer tokens, the multiplying warps wait for the decoding
 _MOST_TOKENS_WITH_COLD_WEIGHTS = 768  # with more, most tiles find theirs in L2
-_MOST_WIDE_TOKENS_PER_WARP = 48
 # (tiles for each warp, row warps, K warps)
 _GEMM_WARPS = (
     (1, 4, 1),
@@ -187,7 +186,9 @@ def _is_too_tall_to_widen(
     if not (fits_float8(problem) and problem.operation.scheme.rounds_to_mxfp4):
         return False
     spills = k_parts == 1 and tokens > 128 and tokens * tiles >= 256
-    return spills or tokens > _MOST_WIDE_TOKENS_PER_WARP * row_warps
+    # Over a short K, what both loops spend before and after it lowers the ratio.
+    most_per_warp = 48 if problem.k <= 4096 * k_parts else 32
+    return spills or tokens > most_per_warp * row_warps
 
 
 def _divisions_of_k(
