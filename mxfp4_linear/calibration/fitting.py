@@ -162,7 +162,8 @@ class BlockFit:
     ) -> FittedLayers:
         name, regression = group[0], Regression(self._weights(group))
         sources = [residual.source] if residual else []
-        first = self.stakes[name].first_token if name in self.stakes else 1.0
+        stakes = self.stakes.get(name)
+        first = stakes.first_token if stakes else 1.0
         for index in range(_TRACED + 1, len(stream)):
             seen = self._inputs([*sources, name], partial(stream.run, self.block, index))
             if name not in seen:
@@ -173,6 +174,8 @@ class BlockFit:
                 ours = rows_of(seen[residual.source][0])
                 shortfall = (self._exact(residual.source, index, ours) - ours) / residual.gain
                 shares = shares.minimum(token_shares(ours, first))
+            if stakes:
+                shares = shares * stakes.emphasis(index - _TRACED - 1, len(x)).to(x.device)
             regression.add(rounded_input(self.operations[name], x), exact, shares, shortfall)
         return self._fit(group, regression)
 

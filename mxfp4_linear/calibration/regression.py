@@ -15,6 +15,7 @@ _LONGEST_TOKEN = 3.0
 # to the Hessian's diagonal in this share, and in more where the tokens are few. GPTQ's usual share
 # of the mean would mostly measure a few outliers.
 _DISTRUST = 0.1
+_ROUNDING_DISTRUST = 0.1  # a further share, for the Hessian that rounding goes by
 _LEAST_ENERGY = 1e-6  # of the mean, for when most channels are silent
 _RIDGES = (0.0, 2.0)  # further shares, for the correction alone
 
@@ -66,7 +67,7 @@ class Regression:
         floor = energy + energy.median() + _LEAST_ENERGY * energy.mean()
         scarcity = len(energy) / max(self.tokens, len(energy))
         damping = (_DISTRUST + scarcity) * floor
-        hessian = self.hessian + torch.diag(damping)
+        hessian = self.hessian + torch.diag(damping + _ROUNDING_DISTRUST * floor)
         if len(self._sums) < 2 or not any(each.any() for each in self._sums):
             return self.weight, hessian
         first, second = (self.weight @ each if self._is_drift else each for each in self._sums)

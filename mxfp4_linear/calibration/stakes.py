@@ -27,14 +27,24 @@ from mxfp4_linear.weights.models.architectures import EXPERT_NAME
 
 _STAGE = "Weighing layers"
 _TOKENS = 8192
-_RANK = 256  # of what a layer's outputs share; at 64, half of the gain is lost
+_RANK = 512  # of what a layer's outputs share; at 64, half of the gain is lost
 _LEAST_COST = 0.1  # of the median output's, for those that other text uses and this text did not
+_LARGEST_EMPHASIS = 4.0  # about, over the median token's
 
 
 class Stakes(NamedTuple):
     costs: OutputCosts  # of this layer's outputs; layers that read one input share directions
     first_token: float  # the size of its gradient, over that of the others
     sizes: Sizes  # of the input's channels
+    emphases: Sequence[torch.Tensor]  # `[T, 1]` for each sequence that was measured
+
+    def emphasis(self, sequence: int, tokens: int) -> torch.Tensor:
+        """How much each token's errors matter, as `[tokens, 1]`. Those not measured get 1."""
+        found = torch.ones(tokens, 1)
+        if sequence < len(self.emphases):
+            measured = self.emphases[sequence][:tokens]
+            found[1 : len(measured)] = measured[1:]  # the first has `first_token`
+        return found
 
 
 class _Seen(NamedTuple):
@@ -125,6 +135,8 @@ def _pass_back(
     stakes = {}
     for number, group in enumerate(groups):
         if seen[number] and (joint := _summary(seen.pop(number), trace.result.device, generator)):
+            if len(joint.emphases) < len(gradients):  # some sequences took another branch
+                joint = joint._replace(emphases=())
             heights = [trace.outputs[name].shape[-1] for name in group]
             parts = zip(*(each.split(heights) for each in joint.costs), strict=True)
             for name, part in zip(group, parts, strict=True):
@@ -167,13 +179,26 @@ def _summary(seen: list[_Seen], device: torch.device, generator: torch.Generator
     lengths = gradients.norm(dim=1, keepdim=True)
     if not 0 < lengths.mean() < torch.inf:
         return None
-    squares = (lengths / lengths.mean()).square().split([len(each.inputs) for each in seen])
+    counts = [len(each.inputs) for each in seen]
+    squares = (lengths / lengths.mean()).square().split(counts)
     first, others = (torch.cat([s[part] for s in squares]) for part in (slice(1), slice(1, None)))
     first_token = (first.mean() / others.mean()).sqrt().nan_to_num(1.0, 1.0).clamp(min=1)
     # A few tokens have most of the gradient. Evened out halfway, more of them have a say.
     gradients /= (lengths * lengths.mean()).sqrt().clamp(min=torch.finfo().tiny)
     costs = _output_costs(gradients.mul_(token_shares(gradients)), generator)
-    return Stakes(costs, float(first_token), weighted_sizes(inputs, input_gradients))
+    sizes = weighted_sizes(inputs, input_gradients)
+    return Stakes(costs, float(first_token), sizes, _emphases(lengths).cpu().split(counts))
+
+
+def _emphases(lengths: torch.Tensor) -> torch.Tensor:
+    """Weights for tokens whose gradients have these lengths, with a mean square of 1.
+
+    In prose, a tenth of the tokens have half of the KL, and many are pieces of rare words. One draw
+    tells a token's gradient only roughly, so its root is taken, and no token is left out.
+    """
+    relative = lengths / lengths.median().clamp(min=torch.finfo().tiny)
+    weights = ((relative.square() + 0.5) ** 0.25).clamp(max=_LARGEST_EMPHASIS)
+    return weights / weights.square().mean().sqrt()
 
 
 def _output_costs(gradients: torch.Tensor, generator: torch.Generator) -> OutputCosts:

@@ -8,8 +8,11 @@ from mxfp4_linear.calibration import smoothing, stakes
 from mxfp4_linear.calibration.blocks import HOST, Stream
 from mxfp4_linear.calibration.calibrate import Calibration
 from mxfp4_linear.calibration.generation import no_progress
+from mxfp4_linear.calibration.live import fit_model
+from mxfp4_linear.calibration.regression import Regression
 from mxfp4_linear.calibration.sensitivity import _outputs_and_gradients
 from mxfp4_linear.errors import FallbackWarning
+from mxfp4_linear.operation import W4A16, Operation
 from mxfp4_linear.weights.checkpoints.convert import convert
 from tests.calibration.test_calibration import with_outliers
 from tests.checkpoints.helpers import logits
@@ -65,6 +68,42 @@ def test_a_summary_finds_the_shared_direction_and_the_first_tokens_weight():
     assert found.first_token == pytest.approx(10, rel=0.3)
     main = torch.linalg.svd(found.costs.shared).U[:, 0]
     assert torch.cosine_similarity(main, direction, dim=0).abs() > 0.95
+
+
+def test_a_token_is_emphasized_by_its_gradient_within_bounds():
+    gradients = torch.ones(2, 1000, 8)
+    gradients[1, :4] *= torch.tensor([100, 0, 9, 1e6])[:, None]
+    seen = [stakes._Seen(torch.ones(1000, 32), torch.ones(1000, 32), g) for g in gradients]
+    found = stakes._summary(seen, torch.device("cpu"), torch.Generator().manual_seed(0))
+    emphasis = found.emphasis(1, 1200).flatten()
+    assert emphasis[:5].tolist() == pytest.approx([1, 0.76, 2.7, 3.6, 1], rel=0.02)
+    assert (emphasis[1000:] == 1).all()
+    assert (found.emphasis(2, 5) == 1).all()
+
+
+def test_tokens_that_mostly_have_no_gradient_all_still_count():
+    emphases = stakes._emphases(torch.tensor([0.0, 0, 0, 5])[:, None])
+    assert emphases.min() > 0.3
+    assert emphases.square().mean() == pytest.approx(1)
+
+
+def test_each_sequence_is_fitted_with_its_own_emphases(monkeypatch):
+    """Gradients are taken on the start of the first two sequences only."""
+    shares, add = [], Regression.add
+
+    def watch(self, inputs, exact, share, shortfall):
+        shares.append(share.flatten())
+        add(self, inputs, exact, share, shortfall)
+
+    monkeypatch.setattr(Regression, "add", watch)
+    monkeypatch.setattr(stakes, "LONGEST_SEQUENCE", 64)
+    monkeypatch.setattr(stakes, "_TOKENS", 128)
+    monkeypatch.setattr(stakes, "_emphases", lambda lengths: torch.arange(128.0)[:, None])
+    model, operations = tiny_model("qwen2"), {"model.layers.0.mlp.up_proj": Operation(W4A16)}
+    fit_model(model, operations, torch.randint(3, 100, (3, 128)))
+    expected = torch.ones(3, 128)
+    expected[:2, :64] = torch.arange(128.0).view(2, 64)
+    torch.testing.assert_close(torch.stack(shares[:3])[:, 1:], expected[:, 1:])
 
 
 @pytest.mark.parametrize("value", [0, torch.nan, torch.inf])
