@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+from mxfp4_linear.calibration.replay import replayed
 from mxfp4_linear.calibration.rounding import CODES, power_of_two_below, rotated, to_nearest_code_
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import BLOCK_SIZE, quantize
@@ -63,7 +64,6 @@ class _Rounding:
         self.cost = factor.diagonal() ** -2  # of a unit of error, once later columns make up for it
         self.handed_on = (factor / factor.diagonal()[:, None]).triu_(1)
         self.codes = hessian.new_tensor(CODES)
-        self.midpoints = (self.codes[1:] + self.codes[:-1]) / 2
 
     def __call__(self, columns: torch.Tensor) -> torch.Tensor:
         rounded, scales = self._sweep(columns.clone())
@@ -75,25 +75,11 @@ class _Rounding:
         """Round the columns in order, consuming them. Also returns `[K/32, N]` scales."""
         k, n = columns.shape
         rounded, scales = torch.empty_like(columns), columns.new_empty(k // BLOCK_SIZE, n)
-        outputs = torch.arange(n, device=columns.device)
-        aims, codes = columns.new_empty(2, BLOCK_SIZE, 2 * n)
-        pairs = list(zip(aims, codes, strict=True))
         for index in range(len(scales)):
             block, later = _block(index), slice((index + 1) * BLOCK_SIZE, k)
-            needed = columns[block].abs().amax(0) / _TOP_UNDER_LARGER_SCALE
-            larger = power_of_two_below(needed.clamp_(2.0**-120, 2.0**120)) * 2
-            trial_scales = torch.cat((larger, larger / 2))
-            torch.div(columns[block].repeat(1, 2), trial_scales, out=aims)
-            # Launches are most of this loop's time on a GPU, and a table takes the fewest.
-            for (aim, code), shares in zip(pairs, self.handed_on[block, block], strict=True):
-                torch.index_select(self.codes, 0, torch.bucketize(aim, self.midpoints), out=code)
-                aims.addr_(shares, code - aim)
-            errors = aims - codes
-            larger_loss, smaller_loss = (self.cost[block] @ errors.square()).chunk(2)
-            best = outputs + n * (smaller_loss < 4 * larger_loss)
-            scales[index] = scale = trial_scales[best]
-            rounded[block] = codes.index_select(1, best) * scale
-            errors = errors.index_select(1, best).mul_(scale)
+            rounded[block], scales[index], errors = _round_block(
+                columns[block], self.handed_on[block, block], self.cost[block], self.codes
+            )
             columns[later].addmm_(self.handed_on[block, later].T, errors, alpha=-1)
         return rounded, scales
 
@@ -102,18 +88,46 @@ class _Rounding:
         errors = exact - rounded
         for index, scale in enumerate(scales):
             block = _block(index)
-            within = self.hessian[block, block]
-            energy = within.diagonal()[:, None]
-            codes, pull = rounded[block] / scale, self.hessian[block] @ errors / scale
-            for _ in range(_CHANGES_IN_A_VISIT):
-                steps = to_nearest_code_(codes.addcdiv(pull, energy)).sub_(codes)
-                gains = pull.addcmul(steps, energy, value=-0.5).mul_(steps)
-                best = gains.max(0, keepdim=True).indices
-                steps = torch.zeros_like(steps).scatter_(0, best, steps.gather(0, best))
-                codes += steps
-                pull.addmm_(within, steps, alpha=-1)
-            rounded[block] = codes * scale
+            pull, within = self.hessian[block] @ errors, self.hessian[block, block]
+            (rounded[block],) = _improve_block(rounded[block], scale, pull, within)
             errors[block] = exact[block] - rounded[block]
+
+
+@replayed
+def _round_block(
+    columns: torch.Tensor, handed_on: torch.Tensor, cost: torch.Tensor, table: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """Return `[32, N]` rounded columns, their scales, and the errors to hand on."""
+    n, midpoints = columns.shape[1], (table[1:] + table[:-1]) / 2
+    needed = columns.abs().amax(0) / _TOP_UNDER_LARGER_SCALE
+    larger = power_of_two_below(needed.clamp_(2.0**-120, 2.0**120)) * 2
+    trial_scales = torch.cat((larger, larger / 2))
+    aims = columns.repeat(1, 2).div_(trial_scales)
+    codes = torch.empty_like(aims)
+    # Launches are most of this loop's time on a GPU, and a table takes the fewest.
+    for aim, code, shares in zip(aims, codes, handed_on, strict=True):
+        torch.index_select(table, 0, torch.bucketize(aim, midpoints), out=code)
+        aims.addr_(shares, code - aim)
+    errors = aims - codes
+    larger_loss, smaller_loss = (cost @ errors.square()).chunk(2)
+    best = torch.arange(n, device=columns.device) + n * (smaller_loss < 4 * larger_loss)
+    scale = trial_scales[best]
+    return codes.index_select(1, best) * scale, scale, errors.index_select(1, best).mul_(scale)
+
+
+@replayed
+def _improve_block(
+    rounded: torch.Tensor, scale: torch.Tensor, pull: torch.Tensor, within: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    codes, pull, energy = rounded / scale, pull / scale, within.diagonal()[:, None]
+    for _ in range(_CHANGES_IN_A_VISIT):
+        steps = to_nearest_code_(codes.addcdiv(pull, energy)).sub_(codes)
+        gains = pull.addcmul(steps, energy, value=-0.5).mul_(steps)
+        best = gains.max(0, keepdim=True).indices
+        steps = torch.zeros_like(steps).scatter_(0, best, steps.gather(0, best))
+        codes += steps
+        pull.addmm_(within, steps, alpha=-1)
+    return (codes * scale,)
 
 
 def _in_turns(rounding: _Rounding, columns: torch.Tensor, costs: OutputCosts) -> torch.Tensor:
