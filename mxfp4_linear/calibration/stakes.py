@@ -7,7 +7,7 @@ order. They are passed back a block at a time, and each layer keeps a small summ
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -101,11 +101,19 @@ def _last_gradients(
     stream: Stream, device: torch.device, generator: torch.Generator
 ) -> dict[int, torch.Tensor]:
     """The gradients of the last block's outputs. One sequence's logits are held at a time."""
+
+    def take_all() -> dict[int, torch.Tensor]:
+        return {i: _last_gradient(stream, i, generator) for i in range(1, len(stream))}
+
     if device != HOST:
         # The head may not fit, or the model may go on to combine its logits with a host tensor.
-        with suppress(torch.OutOfMemoryError, MXFP4Error), stream.head_on(device):
-            return {i: _last_gradient(stream, i, generator) for i in range(1, len(stream))}
-    return {i: _last_gradient(stream, i, generator) for i in range(1, len(stream))}
+        try:
+            with stream.head_on(device):
+                return take_all()
+        except (torch.OutOfMemoryError, MXFP4Error):
+            message = f"the output head cannot run on {device}, so the host takes its gradients"
+            warnings.warn(message, FallbackWarning, stacklevel=1)
+    return take_all()
 
 
 @torch.enable_grad()

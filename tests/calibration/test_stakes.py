@@ -39,7 +39,7 @@ def test_gradients_taken_a_block_at_a_time_are_the_whole_models(monkeypatch):
 @pytest.mark.parametrize("device", ["cpu:0", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", ["qwen2", "gemma2", "phi"])  # tied, capped, and with a bias
 @torch.no_grad()
-def test_the_head_gives_its_gradients_on_the_device_if_it_fits(kind, device, fits):
+def test_the_head_gives_its_gradients_on_the_device_if_it_fits(kind, device, fits, recwarn):
     model, calls = tiny_model(kind), []
     stream = Stream(model, list(model.model.layers), torch.randint(3, 100, (3, 16)).split(1))
     expected = stakes._last_gradients(stream, HOST, torch.Generator().manual_seed(0))
@@ -54,6 +54,7 @@ def test_the_head_gives_its_gradients_on_the_device_if_it_fits(kind, device, fit
     found = stakes._last_gradients(stream, torch.device(device), torch.Generator().manual_seed(0))
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
     assert calls == [torch.device(device).type] * 2 * fits
+    assert sum(each.category is FallbackWarning for each in recwarn) == (not fits)
     assert model.lm_head.weight.device == HOST
     assert "forward" not in vars(model.lm_head)
 
