@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 import typer
 
-from mxfp4_linear.benchmarking import timing
+from mxfp4_linear.bench import timing
 from mxfp4_linear.kernels import cuda, reference
 from mxfp4_linear.kernels.cuda import cost, fitted
 from mxfp4_linear.kernels.cuda.programs import programs_for

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from mxfp4_linear import MXFP4Linear, warm_up
-from mxfp4_linear.benchmarking.shapes import LLAMA_3_8B
+from mxfp4_linear.bench.shapes import LLAMA_3_8B
 from mxfp4_linear.operation import SCHEMES
 
 CALLS = 200  # few enough that the launch queue never fills

@@ -4,7 +4,7 @@ from statistics import geometric_mean
 
 import matplotlib.pyplot as plt
 
-from mxfp4_linear.benchmarking.shapes import LLAMA_3_8B, LLAMA_3_70B
+from mxfp4_linear.bench.shapes import LLAMA_3_8B, LLAMA_3_70B
 
 MODELS = {"Llama-3-8B": LLAMA_3_8B, "Llama-3-70B": LLAMA_3_70B}
 STYLES = {

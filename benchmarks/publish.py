@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
-from mxfp4_linear.benchmarking.results import PARTS, by_token_range, shape_of, speedup
-from mxfp4_linear.benchmarking.shapes import (
+from mxfp4_linear.bench.results import PARTS, by_token_range, shape_of, speedup
+from mxfp4_linear.bench.shapes import (
     CONTEST,
     LLAMA_3_8B,
     LLAMA_3_70B,

@@ -6,8 +6,8 @@ python benchmarks/read_report.py REPORT.json
 import sys
 from pathlib import Path
 
-from mxfp4_linear.benchmarking import survey, verdicts
-from mxfp4_linear.benchmarking.contenders import PLAIN_READ
+from mxfp4_linear.bench.contenders import PLAIN_READ
+from mxfp4_linear.diagnostics import survey, verdicts
 from mxfp4_linear.errors import MXFP4Error
 
 

@@ -12,8 +12,24 @@ ROOT = Path(mxfp4_linear.__file__).parents[1]
 # The parts of each package, in order. Those that share a string may not import one another.
 ORDERS = {
     "mxfp4_linear": [
-        *("errors", "format operation", "weights", "kernels", "ops", "packed_module", "layer"),
-        *("experts fusion", "integrations", "calibration", "benchmarking", "cli", "__main__"),
+        *(
+            "errors intmath",
+            "format operation",
+            "weights",
+            "kernels",
+            "ops",
+            "packed_module",
+            "layer",
+        ),
+        *(
+            "experts fusion",
+            "integrations",
+            "calibration",
+            "bench",
+            "diagnostics",
+            "cli",
+            "__main__",
+        ),
     ],
     "mxfp4_linear.weights": [
         "layout",

@@ -17,9 +17,9 @@ from mxfp4_linear.operation import SCHEMES, scheme_named
 if TYPE_CHECKING:
     import torch
 
-    from mxfp4_linear.benchmarking.contenders import Contender
-    from mxfp4_linear.benchmarking.measure import ShapeResult
-    from mxfp4_linear.benchmarking.shapes import AnyShape
+    from mxfp4_linear.bench.contenders import Contender
+    from mxfp4_linear.bench.measure import ShapeResult
+    from mxfp4_linear.bench.shapes import AnyShape
 
 
 def bench(
@@ -65,9 +65,9 @@ def bench(
     """Time layers, decode steps and experts beside bf16 and each peer library that is installed."""
     from rich.console import Console
 
-    from mxfp4_linear.benchmarking import measure, results, shapes
-    from mxfp4_linear.benchmarking.contenders import contenders_for
-    from mxfp4_linear.benchmarking.processes import default_jobs
+    from mxfp4_linear.bench import measure, results, shapes
+    from mxfp4_linear.bench.contenders import contenders_for
+    from mxfp4_linear.diagnostics.processes import default_jobs
 
     if not (shape or experts or sets):
         sets = [*shapes.CPU_SETS] if device == "cpu" else [*shapes.DEFAULT_SETS]
@@ -107,7 +107,7 @@ def bench(
 def _shapes(
     layers: list[str], experts: list[str], sets: list[str], tokens: str | None, uneven: bool
 ) -> "list[AnyShape]":
-    from mxfp4_linear.benchmarking import shapes
+    from mxfp4_linear.bench import shapes
 
     chosen: list[AnyShape] = [*map(shapes.Shape.parse, layers)]
     chosen += map(shapes.ExpertShape.parse, experts)
@@ -141,7 +141,7 @@ def _measure(
     shape: "AnyShape", contenders: "list[Contender]", device: "torch.device"
 ) -> "ShapeResult":
     """Say what was found at once, so that a run which is cut short has not been for nothing."""
-    from mxfp4_linear.benchmarking.measure import ShapeResult, measure
+    from mxfp4_linear.bench.measure import ShapeResult, measure
     from mxfp4_linear.kernels.dispatch.selftest import summarize_error
 
     try:

@@ -116,7 +116,7 @@ def compile(
 
 def _parse_shape(text: str) -> "tuple[str, int, int, int, Routing | None]":
     """Return the shape as it names files, its tokens, N and K, and any routing."""
-    from mxfp4_linear.benchmarking.shapes import ExpertShape, Shape
+    from mxfp4_linear.bench.shapes import ExpertShape, Shape
     from mxfp4_linear.kernels.problem import Routing
 
     if text.lower().count("x") <= 2:

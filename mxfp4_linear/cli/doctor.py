@@ -28,7 +28,7 @@ def doctor(
 
 def _examine(device_name: str | None) -> dict[str, Any]:
     """Print each finding as it comes, so that a crash leaves the rest on the screen."""
-    from mxfp4_linear.benchmarking import diagnosis, machine
+    from mxfp4_linear.diagnostics import diagnosis, machine
     from mxfp4_linear.kernels.dispatch import execute
 
     device = select_any_device(device_name)

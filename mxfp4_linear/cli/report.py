@@ -41,7 +41,7 @@ def report(
     if not 0 < minutes <= _MOST_MINUTES:
         raise MXFP4Error(f"--minutes is {minutes:g}; it must be above 0 and at most a day")
 
-    from mxfp4_linear.benchmarking.survey import Survey
+    from mxfp4_linear.diagnostics.survey import Survey
 
     _check_destination(out)
     survey = Survey(select_any_device(device), quick)
@@ -59,7 +59,7 @@ def report(
 
 
 def _check_destination(out: Path) -> None:
-    from mxfp4_linear.benchmarking.survey import read
+    from mxfp4_linear.diagnostics.survey import read
 
     with _writing(out):
         if not out.exists():
@@ -82,7 +82,7 @@ def _writing(out: Path) -> Iterator[Path]:
 def _conclude(found: dict[str, Any], out: Path) -> None:
     from rich.console import Console
 
-    from mxfp4_linear.benchmarking import verdicts
+    from mxfp4_linear.diagnostics import verdicts
 
     if (table := verdicts.speed_table(found)).rows:
         Console().print(table)

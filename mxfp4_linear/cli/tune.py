@@ -11,7 +11,7 @@ from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.operation import scheme_named
 
 if TYPE_CHECKING:
-    from mxfp4_linear.benchmarking.tuner import Outcome
+    from mxfp4_linear.bench.tuner import Outcome
 
 _NEEDS_GPU = "tuning times kernels on the card that will serve the model, so run it there"
 
@@ -48,7 +48,7 @@ def tune(
     """Time the candidate plans for a model's layers, and save the winners for dispatch."""
     import torch
 
-    from mxfp4_linear.benchmarking.tuner import Tuner, experts_problem, layer_problems
+    from mxfp4_linear.bench.tuner import Tuner, experts_problem, layer_problems
     from mxfp4_linear.cli._devices import select_device
     from mxfp4_linear.kernels.dispatch import execute, tuning
     from mxfp4_linear.kernels.dispatch.selftest import describe
@@ -99,7 +99,7 @@ def tune(
 
 
 def _report(case: str, outcome: "Outcome", width: int) -> None:
-    from mxfp4_linear.benchmarking.diagnosis import describe_plan
+    from mxfp4_linear.diagnostics.diagnosis import describe_plan
 
     for plan, cause in outcome.failures.items():
         warn(f"{case}: left out {plan.backend} {describe_plan(plan)}: {cause}")

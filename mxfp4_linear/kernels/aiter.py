@@ -12,11 +12,11 @@ from typing import ClassVar
 
 import torch
 
+from mxfp4_linear.intmath import ceil_div, round_up
 from mxfp4_linear.kernels import triton
 from mxfp4_linear.kernels.hardware import Architecture
 from mxfp4_linear.kernels.problem import Launcher, Plan, Problem, Support, Unsupported
 from mxfp4_linear.operation import W4A4
-from mxfp4_linear.weights.layout import ceil_div, round_up
 from mxfp4_linear.weights.packed import K_MULTIPLE, N_MULTIPLE, PackedWeight
 
 # Tokens by rows of the weight: the tiles that win most often in aiter's own tuning table.

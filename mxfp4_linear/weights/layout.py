@@ -73,14 +73,6 @@ def unshuffle_scales(
     return _cropped(plain, n, k, elements_per_byte=BLOCK_SIZE)
 
 
-def round_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple
-
-
-def ceil_div(value: int, divisor: int) -> int:
-    return (value + divisor - 1) // divisor
-
-
 def pad_to_multiples(matrix: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
     """Return a contiguous copy, with zeros added below and to the right."""
     return F.pad(matrix, (0, -matrix.shape[1] % columns, 0, -matrix.shape[0] % rows)).contiguous()

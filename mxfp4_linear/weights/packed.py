@@ -17,8 +17,8 @@ from mxfp4_linear.format import (
     row_slices,
     scale_values,
 )
+from mxfp4_linear.intmath import round_up
 from mxfp4_linear.weights import layout
-from mxfp4_linear.weights.layout import round_up
 
 # Whole scale tiles, so that no kernel masks its weight loads. aiter's assembly needs this K too.
 N_MULTIPLE = layout.SCALE_TILE_ROWS

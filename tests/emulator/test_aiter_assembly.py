@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from mxfp4_linear import MXFP4Linear, quantize
+from mxfp4_linear.intmath import round_up
 from mxfp4_linear.weights import preshuffle_scales
-from mxfp4_linear.weights.layout import pad_to_multiples, round_up
+from mxfp4_linear.weights.layout import pad_to_multiples
 from tests import oracle
 from tests.emulator import aiter_assembly, emulate
 from tests.emulator.aiter_assembly import UNMASKED_TILES

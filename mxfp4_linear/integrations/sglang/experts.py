@@ -24,8 +24,8 @@ from mxfp4_linear.integrations.serving.linear import frozen
 from mxfp4_linear.integrations.serving.selection import LayerFormat
 from mxfp4_linear.integrations.sglang import internals
 from mxfp4_linear.integrations.sglang.linear import Repacking, fill_if_dummy
+from mxfp4_linear.intmath import round_up
 from mxfp4_linear.operation import ACTIVATIONS, Activation
-from mxfp4_linear.weights.layout import round_up
 
 
 class MXFP4ExpertsMethod(Repacking, FusedMoEMethodBase):

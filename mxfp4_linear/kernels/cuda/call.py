@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from mxfp4_linear.intmath import round_up
 from mxfp4_linear.kernels.problem import Problem
-from mxfp4_linear.weights.layout import round_up
 from mxfp4_linear.weights.packed import PackedWeight
 
 TYPE_NUMBERS = {None: 0, torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}

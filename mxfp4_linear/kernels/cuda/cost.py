@@ -8,6 +8,7 @@ import math
 from statistics import NormalDist, fmean
 from typing import NamedTuple
 
+from mxfp4_linear.intmath import ceil_div
 from mxfp4_linear.kernels.cuda.fitted import COSTS, Costs
 from mxfp4_linear.kernels.cuda.plans import (
     CHUNK,
@@ -29,7 +30,6 @@ from mxfp4_linear.kernels.cuda.traits import (
     stream_k_blocks,
 )
 from mxfp4_linear.kernels.problem import Problem
-from mxfp4_linear.weights.layout import ceil_div
 
 _QUANTILES = [NormalDist().inv_cdf((index + 0.5) / 16) for index in range(16)]
 

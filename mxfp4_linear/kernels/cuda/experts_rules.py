@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from mxfp4_linear.intmath import ceil_div
 from mxfp4_linear.kernels.cuda.cost import microseconds
 from mxfp4_linear.kernels.cuda.limits import MOST_UNSORTED_PAIRS, is_valid
 from mxfp4_linear.kernels.cuda.plans import STEP, FewPairsPlan
 from mxfp4_linear.kernels.problem import Problem
-from mxfp4_linear.weights.layout import ceil_div
 
 _MOST_TOKENS = 16
 # (blocks on an SM, steps of weights in flight): [(tiles for each warp, row warps, K warps)]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from mxfp4_linear.intmath import ceil_div, round_up
 from mxfp4_linear.kernels.cuda.call import (
     Call,
     address,
@@ -22,7 +23,6 @@ from mxfp4_linear.kernels.cuda.traits import down_projection
 from mxfp4_linear.kernels.problem import UNFUSED, Fused, Problem
 from mxfp4_linear.kernels.runtime import nvidia
 from mxfp4_linear.kernels.runtime.driver import current_stream
-from mxfp4_linear.weights.layout import ceil_div, round_up
 from mxfp4_linear.weights.packed import PackedWeight
 from mxfp4_linear.weights.packed_experts import PackedExperts
 

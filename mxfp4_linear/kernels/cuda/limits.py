@@ -1,5 +1,6 @@
 """Which plans the kernels can run: `accepts`, which the rules obey too."""
 
+from mxfp4_linear.intmath import round_up
 from mxfp4_linear.kernels.cuda.plans import (
     HALF_SM_BYTES,
     REGISTERS_PER_SM,
@@ -21,7 +22,6 @@ from mxfp4_linear.kernels.cuda.traits import (
     whole_token_steps,
 )
 from mxfp4_linear.kernels.problem import Problem
-from mxfp4_linear.weights.layout import round_up
 from mxfp4_linear.weights.packed import ScaleSpread
 
 HOPPER = 90

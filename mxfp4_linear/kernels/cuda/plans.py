@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
+from mxfp4_linear.intmath import ceil_div, round_up
 from mxfp4_linear.kernels.hardware import Architecture
 from mxfp4_linear.kernels.problem import Plan, Problem
 from mxfp4_linear.kernels.runtime.split_k import SplitK, split_k
-from mxfp4_linear.weights.layout import ceil_div, round_up
 
 STEP = 128  # elements of K that a warp takes at once
 CHUNK = 2 * STEP  # that stream.cu copies at once

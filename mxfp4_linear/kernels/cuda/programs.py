@@ -7,6 +7,7 @@ from importlib import resources
 
 import torch
 
+from mxfp4_linear.intmath import ceil_div
 from mxfp4_linear.kernels.cuda.plans import (
     CudaPlan,
     DecodePlan,
@@ -28,7 +29,6 @@ from mxfp4_linear.kernels.problem import Problem
 from mxfp4_linear.kernels.runtime.compiler import Program
 from mxfp4_linear.kernels.runtime.nvidia import nvrtc
 from mxfp4_linear.operation import W4A4, W4A8, W4A16
-from mxfp4_linear.weights.layout import ceil_div
 
 _WGMMA_HEADER = """
 __device__ inline void {name}(

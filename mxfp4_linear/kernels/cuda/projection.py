@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from mxfp4_linear.intmath import round_up
 from mxfp4_linear.kernels.cuda.call import Call, Matrix, problem_fields
 from mxfp4_linear.kernels.cuda.plans import (
     CHUNK,
@@ -26,7 +27,6 @@ from mxfp4_linear.kernels.cuda.traits import (
 from mxfp4_linear.kernels.problem import Problem
 from mxfp4_linear.kernels.runtime import nvidia
 from mxfp4_linear.kernels.runtime.compiler import Program
-from mxfp4_linear.weights.layout import round_up
 
 _MOST_PREPARING_THREADS = 1024
 _MOST_BLOCKS_PER_SM = 32

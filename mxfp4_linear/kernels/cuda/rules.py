@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 
 import torch
 
+from mxfp4_linear.intmath import ceil_div, round_up
 from mxfp4_linear.kernels.cuda.cost import microseconds
 from mxfp4_linear.kernels.cuda.experts_rules import few_pairs_plans
 from mxfp4_linear.kernels.cuda.limits import (
@@ -42,7 +43,6 @@ from mxfp4_linear.kernels.cuda.traits import (
 )
 from mxfp4_linear.kernels.problem import Problem, Unsupported
 from mxfp4_linear.kernels.runtime.split_k import split_k
-from mxfp4_linear.weights.layout import ceil_div, round_up
 from mxfp4_linear.weights.packed import ScaleSpread
 
 _CAPABILITIES = (80, 86, 87, 89, 90)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from mxfp4_linear.intmath import ceil_div, round_up
 from mxfp4_linear.kernels.cuda.plans import (
     CHUNK,
     REGISTERS_PER_SM,
@@ -12,7 +13,6 @@ from mxfp4_linear.kernels.cuda.plans import (
 )
 from mxfp4_linear.kernels.problem import Problem
 from mxfp4_linear.kernels.runtime.split_k import SplitK, split_k
-from mxfp4_linear.weights.layout import ceil_div, round_up
 
 
 @dataclass(frozen=True)

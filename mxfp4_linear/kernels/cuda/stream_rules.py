@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from mxfp4_linear.intmath import ceil_div
 from mxfp4_linear.kernels.cuda.limits import MOST_CLUSTER_BLOCKS, fits_float8, is_valid
 from mxfp4_linear.kernels.cuda.plans import CHUNK, matrix_rows, shared_limit
 from mxfp4_linear.kernels.cuda.stream_plan import StreamPlan
 from mxfp4_linear.kernels.cuda.traits import needs_whole_tokens
 from mxfp4_linear.kernels.problem import Problem
-from mxfp4_linear.weights.layout import ceil_div
 
 # (tiles for each warp, row warps, teams of those that divide K)
 _WARPS = ((1, 8, 1), (1, 12, 1), (1, 16, 1), (2, 8, 1), (1, 4, 2), (1, 4, 4), (1, 8, 2))

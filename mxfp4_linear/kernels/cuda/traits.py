@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 
 import torch
 
+from mxfp4_linear.intmath import ceil_div, round_up
 from mxfp4_linear.kernels.cuda.plans import (
     HALF_SM_BYTES,
     STEP,
@@ -17,7 +18,6 @@ from mxfp4_linear.kernels.cuda.plans import (
 )
 from mxfp4_linear.kernels.cuda.stream_plan import StreamPlan
 from mxfp4_linear.kernels.problem import Problem
-from mxfp4_linear.weights.layout import ceil_div, round_up
 
 _MOST_WEIGHTS_TO_SHARE = 20_000_000
 _FEWEST_TOKENS_TO_STREAM = 8

@@ -3,9 +3,9 @@
 import torch
 
 from mxfp4_linear.format import BLOCK_SIZE
+from mxfp4_linear.intmath import ceil_div
 from mxfp4_linear.kernels.hip.plans import HipPlan
 from mxfp4_linear.kernels.problem import Problem
-from mxfp4_linear.weights.layout import ceil_div
 
 SIMDS = 4
 _WEIGHT_BYTES = 17 / 32  # with its share of a scale

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from mxfp4_linear.format import BLOCK_SIZE
+from mxfp4_linear.intmath import ceil_div, round_up
 from mxfp4_linear.kernels.problem import Plan, Problem
 from mxfp4_linear.kernels.runtime.split_k import SplitK, split_k
-from mxfp4_linear.weights.layout import ceil_div, round_up
 
 LANES = 64
 

@@ -3,7 +3,7 @@
 import struct
 from typing import NamedTuple
 
-from mxfp4_linear.weights.layout import ceil_div
+from mxfp4_linear.intmath import ceil_div
 
 _LANES = 64
 _SIMDS_PER_UNIT = 4

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mxfp4_linear.weights.layout import ceil_div
+from mxfp4_linear.intmath import ceil_div
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from mxfp4_linear.weights.layout import round_up
+from mxfp4_linear.intmath import round_up
 
 _ARENA_COUNTERS = 1 << 20
 _STREAM_COUNTERS = 4096

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from mxfp4_linear.format import BLOCK_SIZE
+from mxfp4_linear.intmath import round_up
 from mxfp4_linear.kernels.problem import UNFUSED, Fused, Problem
 from mxfp4_linear.kernels.runtime import workspace
 from mxfp4_linear.kernels.triton import grouped_plans, plans
@@ -13,7 +14,7 @@ from mxfp4_linear.kernels.triton.grouped_plans import GroupedPlan
 from mxfp4_linear.kernels.triton.plans import TritonPlan
 from mxfp4_linear.kernels.triton.routing import SLOT_FIELDS
 from mxfp4_linear.kernels.triton.steps import Step, quantize_step, slot_count, staged_row, steps_of
-from mxfp4_linear.weights.layout import SCALE_TILE_ROWS, round_up
+from mxfp4_linear.weights.layout import SCALE_TILE_ROWS
 from mxfp4_linear.weights.packed import K_MULTIPLE, PackedWeight
 from mxfp4_linear.weights.packed_experts import PackedExperts
 

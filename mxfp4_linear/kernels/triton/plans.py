@@ -6,11 +6,11 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
+from mxfp4_linear.intmath import ceil_div, round_up
 from mxfp4_linear.kernels.hardware import Architecture
 from mxfp4_linear.kernels.problem import Plan, Problem, Unsupported
 from mxfp4_linear.kernels.runtime.split_k import SplitK, split_k
 from mxfp4_linear.operation import W4A4, W4A8, W4A16
-from mxfp4_linear.weights.layout import ceil_div, round_up
 from mxfp4_linear.weights.packed import K_MULTIPLE, ScaleSpread
 
 MOST_SPLITS = 16

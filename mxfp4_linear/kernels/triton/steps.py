@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from triton import next_power_of_2
 
+from mxfp4_linear.intmath import ceil_div, round_up
 from mxfp4_linear.kernels.problem import Problem, Routing
 from mxfp4_linear.kernels.triton import epilogue, gemm, grouped, plans, routing, specs, staging
 from mxfp4_linear.kernels.triton.compiler import Kernel, pointers
 from mxfp4_linear.kernels.triton.grouped_plans import GroupedPlan, projections
 from mxfp4_linear.kernels.triton.plans import TritonPlan, WriteThroughPlan
-from mxfp4_linear.weights.layout import SCALE_TILE_ROWS, ceil_div, round_up
+from mxfp4_linear.weights.layout import SCALE_TILE_ROWS
 from mxfp4_linear.weights.packed import K_MULTIPLE, buffer_shapes
 
 _ROW_PIECE = 1024  # the outputs of a workgroup that reduces splits or combines experts

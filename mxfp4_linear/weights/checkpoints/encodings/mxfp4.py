@@ -6,8 +6,8 @@ import torch
 
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import BLOCK_SIZE, checked_bytes, dequantize
+from mxfp4_linear.intmath import round_up
 from mxfp4_linear.weights.checkpoints.tensor_files import StoredTensor
-from mxfp4_linear.weights.layout import round_up
 
 DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
 _TILE_ROWS, _TILE_BLOCKS = 128, 4

@@ -1,0 +1,114 @@
+"""What the launcher tells the kernels, recorded in place of a GPU."""
+
+import itertools
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from mxfp4_linear.kernels import cuda
+from mxfp4_linear.kernels.cuda import launch, projection
+from mxfp4_linear.kernels.cuda.call import Call
+from mxfp4_linear.kernels.hardware import H100
+from mxfp4_linear.kernels.problem import Problem, Routing, token_bucket
+from mxfp4_linear.kernels.runtime import nvidia
+from mxfp4_linear.operation import SCHEMES, W4A4, W4A8, Operation
+from mxfp4_linear.weights.packed import PackedWeight
+from mxfp4_linear.weights.packed_experts import PackedExperts
+from tests import oracle, oracle_fused
+from tests.kernels.cuda.plans import SILU
+
+N, K = 96, 1024
+
+
+@pytest.fixture
+def record(monkeypatch):
+    record = SimpleNamespace(calls=[], kernels=[], allocated=[], freed=[])
+
+    def load(program, problem, device_index):
+        def bind(stream, blocks, threads, shared, overlap, call, *maps):
+            def run():
+                record.kernels.append(program.name.removeprefix("mxfp4_"))
+                if record.kernels[-1] in ("decode", "gemm", "prefill", "stream"):
+                    record.calls.append(Call.from_buffer_copy(call))
+
+            return run
+
+        return SimpleNamespace(bind=bind)
+
+    monkeypatch.setattr(launch, "load", load)
+    monkeypatch.setattr(projection, "load", load)
+    monkeypatch.setattr(launch, "current_stream", lambda index: 0)
+    monkeypatch.setattr(launch, "SCRATCH_BYTES", 1 << 20)
+    monkeypatch.setattr(nvidia, "tensor_map", lambda *arguments: b"")
+    monkeypatch.setattr(nvidia, "allocate", lambda size, _: record.allocated.append(size) or 4096)
+    monkeypatch.setattr(torch.cuda, "caching_allocator_delete", record.freed.append)
+    return record
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("tokens", [3, 33, 100, 257, 700, 1025, 9001])
+@pytest.mark.parametrize("planned_n", [N, 28672])
+def test_tiles_cover_each_token_once_within_the_scratch_limit(record, scheme, tokens, planned_n):
+    problem = Problem(H100, Operation.named(scheme), token_bucket(tokens), N, K)
+    plan, x = cuda.plan(replace(problem, n=planned_n)), torch.empty(tokens, K, dtype=torch.bfloat16)
+    weight = PackedWeight.from_plain(*oracle.random_weight(N, K))
+    y = cuda.prepare(problem, plan, torch.device("cuda", 0))(x, weight, None)
+
+    covered = []
+    for call in record.calls:
+        first, count, height = (call.x - x.data_ptr()) // (2 * K), call.tokens, call.tile_tokens
+        assert call.y == y.data_ptr() + 2 * N * first
+        tiles = [range(count)[at : at + height] for at in range(0, count, height)]
+        assert height <= plan.tokens
+        assert len(tiles) == -(-count // plan.tokens)  # as the kernel counts them
+        covered += [first + token for tile in tiles for token in tile]
+    assert covered == list(range(tokens))
+    partial_sums = (
+        plan.blocks * (plan.rows * plan.tokens + 64) * 4 if getattr(plan, "stream_k", 0) else 0
+    )
+    assert all(size <= launch.SCRATCH_BYTES + partial_sums for size in record.allocated)
+    assert len(record.freed) == len(record.allocated)
+
+
+def test_a_remembered_launch_is_not_used_for_other_tensors(record):
+    problem = Problem(H100, Operation(W4A4), 64, N, K)
+    launcher = cuda.prepare(problem, cuda.plan(problem), torch.device("cuda", 0))
+    weights = [PackedWeight.from_plain(*oracle.random_weight(N, K)) for _ in range(2)]
+    x = torch.empty(64, K, dtype=torch.bfloat16)
+    for weight, inputs in itertools.product(weights * 2, (x, x[:60], x[4:])):
+        y = launcher(inputs, weight, None)
+        tensors = inputs, weight.codes, weight.scales, weight.row_ranges
+        call = record.calls[-1]
+        assert (call.x, *call.weight) == (*(each.data_ptr() for each in tensors), 0)
+        assert (call.y, call.tokens) == (y.data_ptr(), len(inputs))
+
+
+def run_experts(tokens):
+    operation, routing = Operation(W4A8, activation=SILU), Routing(8, 2)
+    problem = Problem(H100, operation, token_bucket(tokens), N, K, routing=routing)
+    stack = PackedWeight.from_plain_stack(*oracle_fused.random_stack(8, N, K)[:2])
+    x, choices = (
+        torch.empty(tokens, K, dtype=torch.bfloat16),
+        oracle_fused.random_routing(tokens, 8, 2),
+    )
+    launcher = cuda.prepare(problem, cuda.plan(problem), torch.device("cuda", 0))
+    launcher(x, PackedExperts(stack, stack, stack), *choices)
+    return x, choices[0]
+
+
+def test_a_few_tokens_take_three_launches_and_no_sort(record):
+    run_experts(2)
+    assert record.kernels == ["decode", "decode", "combine"]
+
+
+def test_slabs_of_experts_cover_each_pair_once(record, monkeypatch):
+    monkeypatch.setattr(launch, "EXPERTS_SCRATCH_BYTES", 1 << 20)
+    x, index = run_experts(1000)
+    first = 0
+    for gate_up, down in zip(record.calls[::2], record.calls[1::2], strict=True):
+        assert (gate_up.x, down.x) == (x[first].data_ptr(), gate_up.y)
+        assert gate_up.top_k_index == down.top_k_index == index[first].data_ptr()
+        first += gate_up.tokens // 2
+    assert first == 1000 and len(record.calls) > 2
