@@ -96,7 +96,8 @@ def measure(times: Path):
                     compiling[key] = compiling.get(key) or pool.submit(nvrtc().cached, program)
         for row in rows:
             for plan, time in time_plans(problem_of(**row)):
-                print(json.dumps({"problem": row, "plan": asdict(plan), "us": time}), file=file)
+                choice = asdict(Choice.of(plan))
+                print(json.dumps({"problem": row, **choice, "us": time}), file=file)
 
 
 def time_plans(problem):
@@ -199,7 +200,7 @@ def read_samples(times):
     for row in map(json.loads, times.read_text().splitlines()):
         problem, plan = (
             problem_of(**row["problem"]),
-            Choice("cuda", row["plan"]).as_plan(cuda.PLANS),
+            Choice("cuda", row["kernel"], row["plan"]).as_plan(cuda.PLANS),
         )
         if plan and cuda.accepts(problem, plan):
             for projection in cost.projections(problem, plan):

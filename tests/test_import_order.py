@@ -13,7 +13,7 @@ ROOT = Path(mxfp4_linear.__file__).parents[1]
 ORDERS = {
     "mxfp4_linear": [
         *(
-            "errors intmath",
+            "errors intmath migrate",
             "format operation",
             "weights",
             "kernels",

@@ -103,7 +103,7 @@ def compiling_ahead(plans: Iterable[tuple[Problem, Plan | None]], device: torch.
 
 
 def describe_plan(plan: Plan) -> str:
-    return " ".join(f"{field}={value}" for field, value in asdict(plan).items())
+    return " ".join([plan.kernel, *(f"{field}={value}" for field, value in asdict(plan).items())])
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ _LOAD_COST = 128  # of one row of either operand, in outputs; fitted to that tab
 @dataclass(frozen=True)
 class AiterPlan(Plan):
     backend: ClassVar[str] = "aiter"
+    kernel: ClassVar[str] = "gemm"
 
     tokens: int
     rows: int

@@ -61,9 +61,13 @@ class Problem:
 
 @dataclass(frozen=True)
 class Plan:
-    """A backend's choices for one problem. Subclasses add fields of int, bool and str."""
+    """A backend's choices for one problem. Subclasses add fields of int, bool and str.
+
+    A field that is added later needs a default, which plans in older tuning files then get.
+    """
 
     backend: ClassVar[str]
+    kernel: ClassVar[str]  # what tuning files call this kind of plan; unique in its backend
 
 
 class Unsupported(MXFP4Error):
@@ -113,7 +117,7 @@ class Backend(Protocol):
     """What a backend's module holds. Importing it must not import an optional package."""
 
     SUPPORT: Support
-    PLANS: tuple[type[Plan], ...]  # the kinds of plan, which differ in their fields
+    PLANS: tuple[type[Plan], ...]  # one for each kernel
 
     def plan(self, problem: Problem) -> Plan:
         """Choose by rule, with no GPU and no timing. Raise `Unsupported` if nothing fits."""
@@ -124,7 +128,7 @@ class Backend(Protocol):
     def accepts(self, problem: Problem, plan: Plan) -> bool:
         """Whether a plan with any values in its fields is safe and right for a supported problem.
 
-        Tuning files are checked by this, so it must keep accepting what a release has listed.
+        Tuning files are checked by this. For a plan that it no longer accepts, the rules choose.
         """
 
     def missing(self, architecture: Architecture) -> str | None:

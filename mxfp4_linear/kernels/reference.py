@@ -21,6 +21,7 @@ from mxfp4_linear.weights.packed_experts import PackedExperts
 @dataclass(frozen=True)
 class ReferencePlan(Plan):
     backend: ClassVar[str] = "reference"
+    kernel: ClassVar[str] = "reference"
 
 
 SUPPORT = Support(SCHEMES.values(), Operation._fields, experts=True)

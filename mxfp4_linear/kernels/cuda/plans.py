@@ -84,6 +84,8 @@ class CudaPlan(Plan, ABC):
 class DecodePlan(CudaPlan):
     """source/decode.cu"""
 
+    kernel: ClassVar[str] = "decode"
+
     chunk_steps: int  # steps of x in shared memory at a time
 
     @property
@@ -95,6 +97,8 @@ class DecodePlan(CudaPlan):
 @dataclass(frozen=True)
 class WholeTokensPlan(DecodePlan):
     """source/decode.cu with all of K in shared memory, for what needs a whole token at once."""
+
+    kernel: ClassVar[str] = "decode_whole_tokens"
 
     blocks_per_sm: int
 
@@ -110,6 +114,8 @@ class WholeTokensPlan(DecodePlan):
 @dataclass(frozen=True)
 class FewPairsPlan(WholeTokensPlan):
     """Experts with no sort: that kernel for gate and up, again for down, and source/combine.cu."""
+
+    kernel: ClassVar[str] = "decode_experts"
 
     down_tiles: int
     down_row_warps: int
@@ -140,6 +146,8 @@ class WgmmaPlan(CudaPlan):
 @dataclass(frozen=True)
 class GemmPlan(WgmmaPlan):
     """source/gemm.cu, after source/prepare_input.cu where x needs preparing."""
+
+    kernel: ClassVar[str] = "gemm"
 
     float8: bool
 
@@ -173,6 +181,8 @@ class ScratchSplitPlan(GemmPlan):
     That costs a launch, but can use the SMs that clusters would leave idle.
     """
 
+    kernel: ClassVar[str] = "gemm_scratch_split"
+
     gather_tokens: int  # that one block of split_k_reduce.cu takes
     gather_warps: int  # of 32 rows each
 
@@ -187,6 +197,7 @@ class ScratchSplitPlan(GemmPlan):
 class PrefillPlan(WgmmaPlan):
     """source/prefill.cu, after source/prepare_input.cu."""
 
+    kernel: ClassVar[str] = "prefill"
     float8: ClassVar[bool] = True
 
     @property
@@ -216,6 +227,7 @@ class PrefillPlan(WgmmaPlan):
 class StreamKPrefillPlan(PrefillPlan):
     """That kernel with blocks that share the last tiles by cutting K."""
 
+    kernel: ClassVar[str] = "prefill_stream_k"
     stream_k: ClassVar[bool] = True
 
     blocks: int

@@ -1,6 +1,7 @@
 """The plan of stream.cu, with its registers and shared memory."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from mxfp4_linear.intmath import ceil_div, round_up
 from mxfp4_linear.kernels.cuda.plans import (
@@ -21,6 +22,8 @@ class StreamPlan(WgmmaPlan):
 
     Experts run both projections by this plan, between source/sort_pairs.cu and source/combine.cu.
     """
+
+    kernel: ClassVar[str] = "stream"
 
     float8: bool
     spans: int  # float8 instructions that share a tile's tokens, to save registers

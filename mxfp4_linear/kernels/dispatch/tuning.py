@@ -10,12 +10,13 @@ import reprlib
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from filelock import FileLock
 
+from mxfp4_linear import migrate
 from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.kernels.hardware import Architecture
 from mxfp4_linear.kernels.problem import Plan, Problem
@@ -23,9 +24,9 @@ from mxfp4_linear.kernels.runtime.cache import cache_directory
 
 PATH_VARIABLE = "MXFP4_LINEAR_TUNING"
 FORMAT = "mxfp4-linear-tuning"
-VERSION = 1
-MOST_BYTES = 16 << 20  # some 60,000 plans
-_LARGEST_VALUE = 1 << 20  # of a plan's field, so that no backend's check meets an absurd one
+VERSION = 2
+MAX_BYTES = 16 << 20  # some 60,000 plans
+_MAX_VALUE = 1 << 20  # of a plan's field, so that no backend's check meets an absurd one
 
 
 class Key(NamedTuple):
@@ -49,23 +50,31 @@ class Key(NamedTuple):
 @dataclass(frozen=True)
 class Choice:
     backend: str
+    kernel: str
     plan: dict[str, Any]
 
     @classmethod
     def of(cls, plan: Plan) -> "Choice":
-        return cls(plan.backend, asdict(plan))
+        return cls(plan.backend, plan.kernel, asdict(plan))
 
     def as_plan(self, kinds: Iterable[type[Plan]]) -> Plan | None:
-        """Build the kind of plan that has exactly these fields, with values of their types."""
-        types = {name: type(value) for name, value in self.plan.items()}
-        if any(type(v) is int and not 0 <= v <= _LARGEST_VALUE for v in self.plan.values()):
+        """Build the named kernel's plan, if it has these fields. Others get their defaults."""
+        kind = next((each for each in kinds if each.kernel == self.kernel), None)
+        if kind is None:
             return None
-        matching = (kind for kind in kinds if {f.name: f.type for f in fields(kind)} == types)
-        return next((kind(**self.plan) for kind in matching), None)
+        types = {field.name: field.type for field in fields(kind)}
+        required = {field.name for field in fields(kind) if field.default is MISSING}
+        if required - self.plan.keys() or any(
+            type(value) is not types.get(name) for name, value in self.plan.items()
+        ):
+            return None
+        if any(type(v) is int and not 0 <= v <= _MAX_VALUE for v in self.plan.values()):
+            return None
+        return kind(**self.plan)
 
 
 Table = Mapping[Key, Choice]
-_ENTRY_TYPES = {**Key.__annotations__, "backend": str, "plan": dict}
+_ENTRY_TYPES = {**Key.__annotations__, "backend": str, "kernel": str, "plan": dict}
 _DEVICE_TYPES = {"name": str, "compute_units": int}
 
 
@@ -123,6 +132,11 @@ def _writing(path: Path) -> Iterator[None]:
 def _read_file(path: Path, architecture: Architecture) -> Table:
     with naming(f"the tuning file {path}"):
         content = _json_of(path)
+        if not isinstance(content, dict) or content.get("format") != FORMAT:
+            raise MXFP4Error(
+                f"`mxfp4-linear tune` did not write it; set {PATH_VARIABLE} to another path"
+            )
+        content = migrate.tuning_file(content)
         _check_header(content, architecture)
         if not isinstance(content.get("plans"), list):
             raise _damaged("it has no list of plans")
@@ -132,27 +146,23 @@ def _read_file(path: Path, architecture: Architecture) -> Table:
 def _json_of(path: Path) -> Any:
     try:
         status = path.stat()
-        if stat.S_ISREG(status.st_mode) and status.st_size <= MOST_BYTES:
+        if stat.S_ISREG(status.st_mode) and status.st_size <= MAX_BYTES:
             return json.loads(path.read_bytes())
     except OSError as error:
         raise MXFP4Error(f"it cannot be read ({error.strerror}); check the path") from None
     except (ValueError, RecursionError) as error:
         raise _damaged(f"not valid JSON: {error}") from None
     raise MXFP4Error(
-        f"it is not a regular file of at most {MOST_BYTES >> 20} MiB; "
+        f"it is not a regular file of at most {MAX_BYTES >> 20} MiB; "
         f"set {PATH_VARIABLE} to another path"
     )
 
 
-def _check_header(content: Any, architecture: Architecture) -> None:
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise MXFP4Error(
-            f"`mxfp4-linear tune` did not write it; set {PATH_VARIABLE} to another path"
-        )
+def _check_header(content: dict[str, Any], architecture: Architecture) -> None:
     if content.get("version") != VERSION:
         raise MXFP4Error(
             f"it has version {reprlib.repr(content.get('version'))}, and this release reads "
-            f"version {VERSION}; delete it and run `mxfp4-linear tune` again"
+            f"up to version {VERSION}; delete it and run `mxfp4-linear tune` again"
         )
     device = content.get("device")
     if not (
@@ -176,7 +186,8 @@ def _entry(entry: Any, number: int) -> tuple[Key, Choice]:
             raise _damaged(f"plan {number} has no valid {field!r}")
     if not all(isinstance(value, int | str) for value in entry["plan"].values()):
         raise _damaged(f"plan {number} has no valid 'plan'")
-    return Key(*(entry[field] for field in Key._fields)), Choice(entry["backend"], entry["plan"])
+    key = Key(*(entry[field] for field in Key._fields))
+    return key, Choice(entry["backend"], entry["kernel"], entry["plan"])
 
 
 def _damaged(cause: str) -> MXFP4Error:

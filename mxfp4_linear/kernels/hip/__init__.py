@@ -8,7 +8,7 @@ from mxfp4_linear.errors import FallbackWarning
 from mxfp4_linear.kernels.hardware import Architecture
 from mxfp4_linear.kernels.hip.launch import make_launcher
 from mxfp4_linear.kernels.hip.offline import compile_program
-from mxfp4_linear.kernels.hip.plans import ExtendedHipPlan, HipPlan
+from mxfp4_linear.kernels.hip.plans import HipPlan
 from mxfp4_linear.kernels.hip.programs import programs_for
 from mxfp4_linear.kernels.hip.rules import is_valid, worth_timing
 from mxfp4_linear.kernels.problem import Launcher, Plan, Problem, Support, Unsupported
@@ -20,7 +20,7 @@ from mxfp4_linear.weights.packed import ScaleSpread
 SUPPORT = Support(
     (W4A4, W4A8, W4A16), features=("rotate", "static_scale", "activation", "norm", "residual")
 )
-PLANS = (HipPlan, ExtendedHipPlan)
+PLANS = (HipPlan,)
 
 _CANDIDATES = 12
 # A workgroup reaches its 128 rows of the weight, and the bias, through offsets of 31 bits.

@@ -14,6 +14,7 @@ LANES = 64
 @dataclass(frozen=True)
 class HipPlan(Plan):
     backend: ClassVar[str] = "hip"
+    kernel: ClassVar[str] = "linear"
 
     tile: int  # of the matrix instruction: 16 (16x16x128) or 32 (32x32x64)
     rows: int  # of the weight, and as many of a gate, in one workgroup
@@ -21,10 +22,8 @@ class HipPlan(Plan):
     waves: int  # of a workgroup, which divide its K
     splits: int  # workgroups that divide K
     depth: int  # rounds that each wave loads ahead
-
-    # Not fields, because tuning files name this kind of plan by the six above.
-    staged = False
-    write_through = False
+    staged: bool = False  # a first launch rounds x once, for all groups of rows
+    write_through: bool = False  # the output goes past the L2
 
     @property
     def tokens(self) -> int:
@@ -87,9 +86,3 @@ class HipPlan(Plan):
         """
         width = self.splits * self.row_groups(problem.n)
         return round_up(width, 1 if self.reads_weights_once(problem) else problem.architecture.xcds)
-
-
-@dataclass(frozen=True)
-class ExtendedHipPlan(HipPlan):
-    staged: bool = False  # a first launch rounds x once, for all groups of rows
-    write_through: bool = False  # the output goes past the L2

@@ -3,10 +3,10 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from mxfp4_linear.kernels.hip.cost import SIMDS, estimated_clocks, measuring_passes
-from mxfp4_linear.kernels.hip.plans import LANES, ExtendedHipPlan, HipPlan
+from mxfp4_linear.kernels.hip.plans import LANES, HipPlan
 from mxfp4_linear.kernels.problem import Problem
 
 # (tile, rows with the gate's, fold). A round holds at most eight blocks of the weight in each lane.
@@ -36,10 +36,7 @@ def worth_timing(problem: Problem) -> tuple[HipPlan, ...]:
     # Without a timing, a second launch is chosen only to spare each workgroup a walk over all of K.
     if not first or (measuring_passes(problem) and clocks(second[0]) < clocks(first[0])):
         first, second = second, first
-    written_through = [
-        replace(ExtendedHipPlan(**asdict(plan)), write_through=True)
-        for plan in first[:1] + second[:1]
-    ]
+    written_through = [replace(plan, write_through=True) for plan in first[:1] + second[:1]]
     return (*first[:8], *second[:2], *written_through)
 
 
@@ -55,9 +52,8 @@ def is_valid(problem: Problem, plan: HipPlan) -> bool:
 
 
 def _plans(problem: Problem, staged: bool) -> Iterator[HipPlan]:
-    kind = functools.partial(ExtendedHipPlan, staged=True) if staged else HipPlan
     for tiling, waves, splits in itertools.product(TILINGS, WAVE_COUNTS, range(1, MOST_SPLITS + 1)):
-        plan = kind(*tiling, waves, splits, depth=1)
+        plan = HipPlan(*tiling, waves, splits, depth=1, staged=staged)
         plan = replace(plan, depth=_deepest_ring(problem, plan))
         if is_valid(problem, plan):
             yield plan

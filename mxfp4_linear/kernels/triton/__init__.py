@@ -19,7 +19,7 @@ from mxfp4_linear.kernels.problem import Launcher, Plan, Problem, Support
 from mxfp4_linear.kernels.runtime.binary import Binary
 from mxfp4_linear.kernels.triton import grouped_plans, plans
 from mxfp4_linear.kernels.triton.grouped_plans import GroupedPlan
-from mxfp4_linear.kernels.triton.plans import TritonPlan, WriteThroughPlan
+from mxfp4_linear.kernels.triton.plans import TritonPlan
 from mxfp4_linear.operation import W4A4, W4A8, W4A16
 from mxfp4_linear.weights.layout import SCALE_ROW_MULTIPLE
 
@@ -28,7 +28,7 @@ SUPPORT = Support(
     features=("rotate", "static_scale", "activation", "norm", "residual", "weighs_input"),
     experts=True,
 )
-PLANS = (TritonPlan, WriteThroughPlan, GroupedPlan)
+PLANS = (TritonPlan, GroupedPlan)
 
 _OLDEST_TRITON = (3, 6)
 

@@ -1,6 +1,7 @@
 """The rules for a block of experts. Both projections take one tile, and K is not split."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from mxfp4_linear.kernels.problem import Problem, Unsupported
 from mxfp4_linear.kernels.triton import plans
@@ -19,7 +20,9 @@ _PORTABLE = (TileShape(16, 64, 256), TileShape(64, 64, 128), TileShape(128, 64, 
 
 @dataclass(frozen=True)
 class GroupedPlan(TritonPlan):
-    sorts: bool  # a kernel sorts the pairs by expert first
+    kernel: ClassVar[str] = "experts"
+
+    sorts: bool = False  # a kernel sorts the pairs by expert first
 
 
 def projections(problem: Problem) -> tuple[Problem, Problem]:

@@ -1,7 +1,7 @@
 """The rules that pick a tile and a split of K. They need neither Triton nor a GPU."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -30,6 +30,7 @@ _GFX950_OPERANDS = {W4A4: "fp4", W4A8: "fp8", W4A16: "float"}
 @dataclass(frozen=True)
 class TritonPlan(Plan):
     backend: ClassVar[str] = "triton"
+    kernel: ClassVar[str] = "gemm"
 
     operands: str  # the GEMM multiplies the weights by "fp4", "fp8" or 16-bit "float" activations
     staged: bool  # a kernel of its own rounds the activations first
@@ -40,18 +41,12 @@ class TritonPlan(Plan):
     stages: int
     splits: int
     reduction: str  # "none", "last_arriver" or "kernel"
+    write_through: bool = False  # the output goes past the L2, so the kernel's end flushes nothing
 
     @property
     def tile_size(self) -> int:
         """What sets the registers that a workgroup needs: its sums and one step of its operands."""
         return 4 * self.block_m * self.block_n + (self.block_m + self.block_n) * self.block_k
-
-
-@dataclass(frozen=True)
-class WriteThroughPlan(TritonPlan):
-    """Stores its output past the cache, so that the end of the kernel has nothing to flush."""
-
-    write_through: bool = True
 
 
 class TileShape(NamedTuple):
@@ -111,7 +106,7 @@ def alternatives(problem: Problem) -> list[TritonPlan]:
     """List the rule's choice, then its neighbours."""
     plans = [choose(problem)]
     if problem.architecture.is_amd:
-        plans.append(WriteThroughPlan(**vars(plans[0])))
+        plans.append(replace(plans[0], write_through=True))
     for operands, staged, shape in _tiles_worth_timing(problem):
         useful = _useful_splits(problem, shape)
         for most_splits in (1, useful, 2 * useful if useful > 1 else 1):
@@ -125,7 +120,7 @@ def is_valid(problem: Problem, plan: TritonPlan) -> bool:
         plan_with(problem, operands, staged, shape, plan.splits if shape.may_split else 1)
         for operands, staged, shape in _tiles_worth_timing(problem)
     )
-    return any(plan in (each, WriteThroughPlan(**vars(each))) for each in plain)
+    return replace(plan, write_through=False) in plain
 
 
 def workgroups(problem: Problem, plan: TritonPlan) -> int:

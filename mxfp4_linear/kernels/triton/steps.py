@@ -12,7 +12,7 @@ from mxfp4_linear.kernels.problem import Problem, Routing
 from mxfp4_linear.kernels.triton import epilogue, gemm, grouped, plans, routing, specs, staging
 from mxfp4_linear.kernels.triton.compiler import Kernel, pointers
 from mxfp4_linear.kernels.triton.grouped_plans import GroupedPlan, projections
-from mxfp4_linear.kernels.triton.plans import TritonPlan, WriteThroughPlan
+from mxfp4_linear.kernels.triton.plans import TritonPlan
 from mxfp4_linear.weights.layout import SCALE_TILE_ROWS
 from mxfp4_linear.weights.packed import K_MULTIPLE, buffer_shapes
 
@@ -121,7 +121,7 @@ def _output_spec(problem: Problem, plan: TritonPlan) -> specs.OutputSpec:
         splits=plan.splits,
         gated=problem.operation.gated,
         activation=specs.ActivationSpec(*activation) if activation else None,
-        cache=".wt" if isinstance(plan, WriteThroughPlan) else "",
+        cache=".wt" if plan.write_through else "",
     )
 
 

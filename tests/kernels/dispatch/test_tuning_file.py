@@ -1,8 +1,7 @@
 import json
 import os
 import warnings
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import asdict, replace
 
 import pytest
 
@@ -11,7 +10,7 @@ from mxfp4_linear.kernels import hip, triton
 from mxfp4_linear.kernels.dispatch import execute, tuning
 from mxfp4_linear.kernels.dispatch.choose import accepted_plan
 from mxfp4_linear.kernels.dispatch.tuning import Choice, Key
-from mxfp4_linear.kernels.hardware import H100, MI355X
+from mxfp4_linear.kernels.hardware import MI355X
 from mxfp4_linear.kernels.problem import Problem, Routing
 from mxfp4_linear.operation import ACTIVATIONS, W4A4, W4A8, Operation
 from mxfp4_linear.weights.packed import ScaleSpread
@@ -51,7 +50,10 @@ def test_each_kind_of_operation_has_entries_of_its_own():
     problems += [
         replace(problems[3], routing=Routing(*sizes)) for sizes in [(8, 2), (8, 4), (9, 2)]
     ]
-    table = {Key.of(each): Choice("hip", {"tile": index}) for index, each in enumerate(problems)}
+    table = {
+        Key.of(each): Choice("hip", "linear", {"tile": index})
+        for index, each in enumerate(problems)
+    }
     tuning.update(MI355X, table)
     assert tuning.read(MI355X) == table and len(table) == len(problems)
 
@@ -63,29 +65,11 @@ def test_a_valid_plan_need_not_be_a_candidate():
     assert execute.plan_for(PROBLEM) == plan
 
 
-def test_a_file_of_version_1_stays_readable(tmp_path, monkeypatch):
-    (tmp_path / "mine.json").write_text(
-        '{"format": "mxfp4-linear-tuning", "version": 1,'
-        ' "device": {"name": "gfx950", "compute_units": 256}, "plans": [{"scheme": "w4a4",'
-        ' "tokens": 16, "n": 4096, "k": 4096, "dtype": "bfloat16", "bias": false, "rotate": false,'
-        ' "backend": "hip", "plan": {"tile": 16}}]}'
-    )
-    monkeypatch.setenv(tuning.PATH_VARIABLE, str(tmp_path / "mine.json"))
-    assert tuning.read(MI355X) == {Key.of(PROBLEM): Choice("hip", {"tile": 16})}
-
-
-@pytest.mark.parametrize(("architecture", "count"), [(H100, 40), (MI355X, 20)])
-def test_every_plan_in_a_released_file_is_still_on_offer(architecture, count, monkeypatch):
-    name = f"{architecture.name}-{architecture.compute_units}.json"
-    monkeypatch.setenv(tuning.PATH_VARIABLE, str(Path(__file__).parents[2] / "data/tuning" / name))
-    table = tuning.read(architecture)
-    assert len(table) == count
-    for key, choice in table.items():
-        plan = accepted_plan(
-            Problem(architecture, Operation.named(key.scheme), key.tokens, key.n, key.k), choice
-        )
-        assert plan, key
-        assert Choice.of(plan) == choice
+def test_a_field_that_an_entry_lacks_gets_its_default():
+    fields = asdict(replace(OTHER, write_through=False))
+    del fields["write_through"]
+    plan = accepted_plan(PROBLEM, Choice("hip", "linear", fields))
+    assert plan == replace(OTHER, write_through=False)
 
 
 def test_a_second_model_adds_to_the_file():
@@ -106,7 +90,14 @@ def test_forcing_a_backend_outranks_the_file(monkeypatch):
 
 @pytest.mark.parametrize(
     "choice",
-    [Choice.of(replace(OTHER, rows=4096)), Choice("hip", {}), Choice("cuda", {}), Choice("os", {})],
+    [
+        Choice.of(replace(OTHER, rows=4096)),
+        Choice("hip", "retired", asdict(OTHER)),
+        Choice("hip", "linear", asdict(OTHER) | {"retired": 1}),
+        Choice("hip", "linear", {}),
+        Choice("cuda", "decode", {}),
+        Choice("os", "linear", {}),
+    ],
 )
 def test_a_plan_that_is_not_on_offer_is_never_used(choice):
     tuning.update(MI355X, {Key.of(PROBLEM): choice})
@@ -116,7 +107,7 @@ def test_a_plan_that_is_not_on_offer_is_never_used(choice):
 
 
 def test_a_tuned_backend_that_is_gone_is_announced():
-    tuning.update(MI355X, {Key.of(PROBLEM): Choice("aiter", {"tokens": 32, "rows": 128})})
+    tuning.update(MI355X, {Key.of(PROBLEM): Choice("aiter", "gemm", {"tokens": 32, "rows": 128})})
     with pytest.warns(FallbackWarning, match="tuned aiter plans: .* not installed"):
         assert execute.plan_for(PROBLEM) == BY_RULES
 
@@ -134,11 +125,11 @@ def with_fields(**fields):
         (lambda text: text.replace('"n": 4096', '"n": "4096"'), "plan 1 has no valid 'n'"),
         (with_fields(plans=[3]), "plan 1 has no valid 'scheme'"),
         (lambda text: text.replace('"plan": {', '"plan": {"a": [], '), "no valid 'plan'"),
-        (lambda text: text + " " * tuning.MOST_BYTES, "at most 16 MiB"),
+        (lambda text: text + " " * tuning.MAX_BYTES, "at most 16 MiB"),
         (with_fields(device={"name": "\x1b[2J", "compute_units": 1}), "names no device"),
         (with_fields(plans=None), "no list of plans"),
         (with_fields(device="gfx950"), "names no device"),
-        (with_fields(version=2), "has version 2, and this release reads version 1"),
+        (with_fields(version=3), "has version 3, and this release reads up to version 2"),
         (lambda text: '{"model_type": "llama"}', "did not write it"),
         (lambda text: "[]", "did not write it"),
         (

@@ -16,7 +16,7 @@ from mxfp4_linear.kernels.hardware import H100, MI355X
 from mxfp4_linear.kernels.problem import Problem
 from mxfp4_linear.operation import W4A4, Operation
 
-RELEASED = (Path(__file__).parents[2] / "data/tuning/gfx950-256.json").read_bytes()
+RELEASED = (Path(__file__).parents[2] / "data/tuning/first-gfx950-256.json").read_bytes()
 JSON_VALUES = st.recursive(
     st.none()
     | st.booleans()
@@ -73,7 +73,9 @@ def test_a_nonsense_value_in_any_field_of_a_plan_is_refused(backend, architectur
         for field, right in asdict(plan).items():
 
             def with_value(value, plan=plan, field=field):
-                return accepted_plan(problem, Choice(backend, asdict(plan) | {field: value}))
+                return accepted_plan(
+                    problem, Choice(backend, plan.kernel, asdict(plan) | {field: value})
+                )
 
             for value in (-1, 100_003, 10**30, 1.0, "other", 1 if type(right) is bool else True):
                 assert with_value(value) is None, (plan, field, value)

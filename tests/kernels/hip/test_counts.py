@@ -114,7 +114,7 @@ def test_one_token_takes_one_launch_that_reads_it_once_a_workgroup(operation):
 
 def test_staging_reads_x_once_and_then_about_a_quarter_as_much():
     x, (packed, scales) = oracle.random_input(16, 2048), oracle.random_weight(128, 2048)
-    plan = hip.ExtendedHipPlan(16, 32, fold=1, waves=4, splits=1, depth=2, staged=True)
+    plan = hip.HipPlan(16, 32, fold=1, waves=4, splits=1, depth=2, staged=True)
     weight = PackedWeight.from_plain(packed, scales)
     y, (stage, linear) = launch(problem_of(x, 128), plan, x, weight, None)
     assert torch.equal(y, check(replace(plan, staged=False), x, packed, scales)[0])
@@ -147,7 +147,7 @@ def test_staging_reads_x_once_and_then_about_a_quarter_as_much():
     ],
 )
 def test_the_rules_know_what_a_round_costs(operation, dtype, staged):
-    plan = hip.ExtendedHipPlan(16, 32, fold=1, waves=4, splits=1, depth=2, staged=staged)
+    plan = hip.HipPlan(16, 32, fold=1, waves=4, splits=1, depth=2, staged=staged)
     a_wave = []
     for rounds in (6, 16):
         x = oracle.random_input(16, 512 * rounds, dtype)

@@ -11,7 +11,7 @@ import torch
 from mxfp4_linear.kernels import hip
 from mxfp4_linear.kernels.hardware import MI355X
 from mxfp4_linear.kernels.hip import rules
-from mxfp4_linear.kernels.hip.plans import ExtendedHipPlan
+from mxfp4_linear.kernels.hip.plans import HipPlan
 from mxfp4_linear.kernels.problem import Problem, token_bucket
 from mxfp4_linear.operation import ACTIVATIONS, W4A4, W4A8, W4A16, Activation, Operation
 from tests import oracle
@@ -24,14 +24,14 @@ ALL_ACTIVATIONS = [
     Activation("situ", gated=False, alpha=0.5),
     Activation("gelu", limit=1.5, offset=-0.5),
 ]
-FOLDED = ExtendedHipPlan(tile=16, rows=16, fold=2, waves=4, splits=1, depth=1)
-SPLIT = ExtendedHipPlan(tile=32, rows=32, fold=1, waves=4, splits=2, depth=1)
+FOLDED = HipPlan(tile=16, rows=16, fold=2, waves=4, splits=1, depth=1)
+SPLIT = HipPlan(tile=32, rows=32, fold=1, waves=4, splits=2, depth=1)
 STAGED = replace(FOLDED, staged=True, write_through=True)
 
 
 class Variant(NamedTuple):
     problem: Problem
-    plan: ExtendedHipPlan
+    plan: HipPlan
     tokens: int
 
     def __str__(self):
@@ -64,7 +64,7 @@ def variants():
         waves, splits = lot.choice(rules.WAVE_COUNTS), lot.choice((1, 1, 2))
         dtype = lot.choice((torch.bfloat16, torch.bfloat16, torch.float16))
         bias_dtype, fits_ring = lot.choice((None, dtype, torch.float32)), lot.random() < 0.3
-        plan = ExtendedHipPlan(*tiling, waves, splits, 1, staged, lot.choice(both))
+        plan = HipPlan(*tiling, waves, splits, 1, staged, lot.choice(both))
         n = plan.rows + lot.choice((20, 9, 48))
         counts = [plan.tokens + 3] * (plan.fold == 1) + [plan.tokens - 1]
         for tokens, waves, depth in itertools.product(counts, (plan.waves, 4), range(6, 0, -1)):

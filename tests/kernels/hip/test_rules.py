@@ -81,7 +81,7 @@ def test_a_second_launch_is_chosen_only_to_measure_many_long_tokens():
 )
 def test_a_plan_that_a_gated_layer_cannot_run_is_not_accepted(change):
     problem = Problem(MI355X, Operation(W4A16, activation=ACTIVATIONS["silu"]), 16, 4096, 4096)
-    plan = hip.ExtendedHipPlan(tile=16, rows=16, fold=1, waves=4, splits=1, depth=2)
+    plan = hip.HipPlan(tile=16, rows=16, fold=1, waves=4, splits=1, depth=2)
     assert hip.accepts(problem, plan) and not hip.accepts(problem, replace(plan, **change))
 
 

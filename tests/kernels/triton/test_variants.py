@@ -59,7 +59,7 @@ def test_gfx942_variant_matches_on_a_ragged_shape(variant):
     ids=str,
 )
 def test_the_wide_tile_with_write_through_stores_that_only_tune_chooses(variant):
-    plan = plans.WriteThroughPlan(**vars(variant.plan) | {"block_m": 16, "block_n": 128})
+    plan = replace(variant.plan, block_m=16, block_n=128, write_through=True)
     plan = replace(plan, splits=3, reduction="last_arriver")
     assert plans.is_valid(Problem(MI355X, Operation.named(variant.scheme), 16, 141, 1184), plan)
     with emulate() as device:

@@ -1,0 +1,50 @@
+"""Open what earlier releases stored. Nothing else in the package knows their forms.
+
+The tables here are frozen: they describe what a release wrote, and not today's classes. This
+module imports no torch and no other part of the package.
+"""
+
+from typing import Any
+
+_TRITON = "operands staged block_m block_n block_k warps stages splits reduction"
+_HIP = "tile rows fold waves splits depth"
+_CUDA = "tokens tiles row_warps k_warps splits depth prefetch overlap"
+_WHOLE_TOKENS = f"{_CUDA} chunk_steps blocks_per_sm"
+
+# Version 1 of the tuning file told a backend's kernels apart by the fields of their plans.
+_KERNELS_OF_VERSION_1 = (
+    ("reference", "reference", ""),
+    ("aiter", "gemm", "tokens rows"),
+    ("triton", "gemm", _TRITON),
+    ("triton", "gemm", f"{_TRITON} write_through"),
+    ("triton", "experts", f"{_TRITON} sorts"),
+    ("hip", "linear", _HIP),
+    ("hip", "linear", f"{_HIP} staged write_through"),
+    ("cuda", "decode", f"{_CUDA} chunk_steps"),
+    ("cuda", "decode_whole_tokens", _WHOLE_TOKENS),
+    ("cuda", "decode_experts", f"{_WHOLE_TOKENS} down_tiles down_row_warps down_k_warps"),
+    ("cuda", "gemm", f"{_CUDA} stages float8"),
+    ("cuda", "gemm_scratch_split", f"{_CUDA} stages float8 gather_tokens gather_warps"),
+    ("cuda", "prefill", f"{_CUDA} stages"),
+    ("cuda", "prefill_stream_k", f"{_CUDA} stages blocks"),
+    ("cuda", "stream", f"{_CUDA} stages float8 spans decodes_ahead stream_k blocks"),
+)
+
+
+def tuning_file(content: dict[str, Any]) -> dict[str, Any]:
+    """Bring a tuning file of version 1 to version 2. Damage is left for the reader to name."""
+    if content.get("version") != 1:
+        return content
+    plans = content.get("plans")
+    if isinstance(plans, list):
+        plans = [_with_kernel(entry) if isinstance(entry, dict) else entry for entry in plans]
+    return content | {"version": 2, "plans": plans}
+
+
+def _with_kernel(entry: dict[str, Any]) -> dict[str, Any]:
+    plan = entry.get("plan")
+    stored = entry.get("backend"), set(plan) if isinstance(plan, dict) else None
+    for backend, kernel, fields in _KERNELS_OF_VERSION_1:
+        if stored == (backend, set(fields.split())):
+            return entry | {"kernel": kernel}
+    return entry | {"kernel": "unknown"}
