@@ -137,8 +137,8 @@ class MXFP4Experts(PackedModule):
 
         The scheme and the activation default to the checkpoint's.
         """
-        stored, stated, weighs_input = read_experts(path, prefix)
-        if not (activation := activation or stated):
+        stored, activation, weighs_input = read_experts(path, prefix, activation)
+        if not activation:
             raise MXFP4Error(f"{path}: no config names the experts' activation; pass activation=")
         arguments = stored._replace(scheme=scheme or stored.scheme or W4A16.name)._asdict()
         return cls.from_packed(

@@ -4,11 +4,14 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 
 import torch
 
+from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.kernels.reference import activate
 from mxfp4_linear.operation import ACTIVATION_FUNCTIONS, Activation
+from mxfp4_linear.weights.models.expert_activation import experts_activation
 
 _MAGNITUDES = (0.0, 0.1, 0.5, 1.0, 1.7, 2.5, 4.0, 6.5, 9.0, 15.0, 40.0, 300.0, 3e4)
 _CONSTANT_NAME = re.compile("limit|alpha|beta|cap")
@@ -17,7 +20,10 @@ Gate = Callable[[torch.Tensor | None, torch.Tensor], torch.Tensor]
 
 
 def activation_of(function: Gate, gated: bool, holders: Iterable[object] = ()) -> Activation | None:
-    """Match `function(gate, up)`. Its constants are sought among the attributes of `holders`."""
+    """Match `function(gate, up)`. Its constants are sought in `holders` and in their configs.
+
+    The model's code has the last word: None means that no candidate gives its values.
+    """
     values = torch.tensor(_MAGNITUDES, dtype=torch.float32, device="cpu")
     values = torch.cat((values, -values))
     gate, up = (grid.contiguous() for grid in torch.meshgrid(values, values, indexing="ij"))
@@ -33,6 +39,10 @@ def activation_of(function: Gate, gated: bool, holders: Iterable[object] = ()) -
 
 
 def _candidates(gated: bool, holders: Iterable[object]) -> Iterator[Activation]:
+    holders = list(holders)
+    for config in (holder.config for holder in holders if hasattr(holder, "config")):
+        with suppress(MXFP4Error):
+            yield experts_activation(getattr(config, "__dict__", {}), "", gated)
     constants = {
         float(value)
         for holder in holders

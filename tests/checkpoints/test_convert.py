@@ -179,6 +179,15 @@ def test_converting_imports_no_model_code(tmp_path):
         ("rwkv.blocks.0.attention.output", "directly"),
         ("encoder.layer.0.attention.output.dense", None),
         ("score", "outside"),
+        ("model.layers.1.self_attn.indexer.wk", "only in float"),
+        ("model.layers.1.self_attn.indexer.weights_proj", "only in float"),
+        ("model.layers.1.self_attn.indexer.wq_b", None),
+        ("layers.2.attn.indexer.compressor.wgate", "only in float"),
+        ("model.layers.2.self_attn.compressor.indexer.scorer.weights_proj", "only in float"),
+        ("model.layers.1.block_sparse_moe.routed_expert_up_proj", "only in float"),
+        ("model.layers.1.mlp_res_proj", "only in float"),
+        ("model.layers.1.mlp_hyper_connection.input_mix_weight_down", "only in float"),
+        ("layers.1.attention.wk", None),
     ],
 )
 def test_defaults(name, reason):
@@ -214,6 +223,13 @@ def test_a_fused_group_is_ignored_by_its_own_name_or_by_its_parts(ignore, tmp_pa
     excluded = read_config(tmp_path / "out")["quantization_config"]["exclude"]
     parts = {f"model.layers.{i}.self_attn.{p}_proj" for i in (0, 1) for p in "qkv"}
     assert set(excluded) == {"lm_head", *parts}
+
+
+def test_a_gate_stays_in_float_only_where_an_engine_builds_it_so():
+    names = ["l.0.attention.g_proj", "l.1.attention.g_proj", "l.1.attention.f_proj"]
+    widths = dict.fromkeys(names, 64)
+    assert list(choose_skipped(widths, [], "bailing_hybrid")) == names[:1]
+    assert not choose_skipped(widths, [], "llama")
 
 
 def test_experts_are_quantized_all_or_none():

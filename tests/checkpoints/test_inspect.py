@@ -139,3 +139,14 @@ def test_inspect_and_tune_cut_a_layer_alike(leaf, on_each_rank, tmp_path):
         else:
             with pytest.raises(MXFP4Error, match="cannot be cut"):
                 served_shapes(stored, fused=True, ranks=ranks)
+
+
+def test_a_quantized_layer_that_engines_build_in_float_is_a_fault(tmp_path):
+    name = "model.layers.0.self_attn.indexer.weights_proj"
+    codes, scales = quantize(torch.ones(4, 64))
+    config = {
+        "quantization_config": read_config(CHECKPOINTS / "quark-mxfp4")["quantization_config"]
+    }
+    tensors = {f"{name}.weight": codes, f"{name}.weight_scale": scales}
+    (fault,) = inspect(write_checkpoint(tmp_path / "old", config, tensors)).faults
+    assert name in fault and "only in float" in fault

@@ -140,7 +140,8 @@ class FromFloat:
         tied = {key.removesuffix(".weight") for key in skeleton.model.all_tied_weights_keys}
         obstacles |= dict.fromkeys(tied & widths.keys(), TIED)
         obstacles |= dict.fromkeys(skeleton.unsavable(), "not a linear layer in checkpoints")
-        skipped = skip_whole_groups(widths, obstacles | choose_skipped(widths, ignore))
+        model_type = skeleton.model.config.get_text_config().model_type
+        skipped = skip_whole_groups(widths, obstacles | choose_skipped(widths, ignore, model_type))
         self.operations = recipe.operations(widths, skipped, obstacles)
         self.layers: dict[str, FloatLayer] = {}
         if checkpoint is None or self.calibration:  # which runs the whole float model

@@ -17,9 +17,9 @@ from mxfp4_linear.weights.checkpoints.stored import (
 from mxfp4_linear.weights.models.architectures import (
     EXPERT_NAME,
     NUMBERED_PROJECTIONS,
-    experts_activation,
     experts_form,
 )
+from mxfp4_linear.weights.models.expert_activation import experts_activation
 from mxfp4_linear.weights.models.names import summarize
 
 
@@ -114,10 +114,12 @@ def expert_blocks(stored: QuantizedCheckpoint) -> dict[str, list[str]]:
     return {block: names for block, names in blocks.items() if not mxfp4.isdisjoint(names)}
 
 
-def read_experts(path: Location, prefix: str) -> tuple[ExpertTensors, Activation | None, bool]:
+def read_experts(
+    path: Location, prefix: str, activation: str | Activation | None = None
+) -> tuple[ExpertTensors, str | Activation | None, bool]:
     """Read one block from a safetensors file, a checkpoint folder or a hub name.
 
-    Also return its activation, if a config tells, and whether router weights multiply the input.
+    Also return its activation, by default the config's, and whether router weights scale the input.
     """
     stored, prefix = open_file_or_folder(path), prefix.removesuffix(".")
     blocks, config = expert_blocks(stored), stored.checkpoint.text_config
@@ -127,7 +129,11 @@ def read_experts(path: Location, prefix: str) -> tuple[ExpertTensors, Activation
             + (f"they are under {summarize(blocks)}" if blocks else "it has none")
         )
     experts = StoredExperts.of(stored, prefix, blocks[prefix])
-    activation = experts_activation(config, gated=bool(experts.gate)) if config else None
+    try:
+        if config and not activation:
+            activation = experts_activation(config, prefix, gated=bool(experts.gate))
+    except MXFP4Error as error:
+        raise MXFP4Error(f"{path}: {error}; pass activation=") from None
     return experts.read(), activation, experts_form(config).weighs_input
 
 

@@ -15,7 +15,11 @@ from mxfp4_linear.weights.checkpoints.float_layer import checked_slices
 from mxfp4_linear.weights.checkpoints.served_shapes import tensor_parallel_sizes
 from mxfp4_linear.weights.checkpoints.stored import QuantizedCheckpoint, StoredLayer
 from mxfp4_linear.weights.models.names import summarize
-from mxfp4_linear.weights.models.selection import default_skip_reason, fused_groups
+from mxfp4_linear.weights.models.selection import (
+    default_skip_reason,
+    float_in_engines,
+    fused_groups,
+)
 from mxfp4_linear.weights.models.sizes import contradictions
 
 
@@ -150,6 +154,12 @@ def _check_against_engines(stored: QuantizedCheckpoint, found: Inspection) -> No
         found.faults.append(
             f"{summarize(misdescribed)}: stored as {layers[misdescribed[0]].precision}, "
             "which is not what the config says"
+        )
+    model_type = stored.checkpoint.text_config.get("model_type")
+    if unservable := float_in_engines(dict.fromkeys(stored.mxfp4_names), model_type):
+        found.faults.append(
+            f"{summarize(unservable)}: stored as MXFP4, but vLLM or SGLang builds them only in "
+            "float; convert the source again to serve it"
         )
     for members in fused_groups(layers).values():
         if len({(layers[name].precision, layers[name].rotated) for name in members}) > 1:

@@ -104,7 +104,8 @@ class Plan:
 
     def _choose_skipped(self, spared: Mapping[str, str]) -> dict[str, str]:
         widths = {name: layer.shape[1] for name, layer in self.source.layers.items()}
-        skipped = choose_skipped(widths, self.choices.ignore) | dict(spared)
+        model_type = self.source.checkpoint.text_config.get("model_type")
+        skipped = choose_skipped(widths, self.choices.ignore, model_type) | dict(spared)
         is_interleaved = experts_form(self.source.checkpoint.text_config).interleaved
         if is_interleaved and self.choices.dialect not in (None, quark.NAME):
             if any(map(EXPERT_NAME.fullmatch, self.kept)):

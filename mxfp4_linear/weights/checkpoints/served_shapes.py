@@ -12,12 +12,12 @@ from mxfp4_linear.weights.checkpoints.stored import QuantizedCheckpoint, StoredL
 from mxfp4_linear.weights.models.architectures import (
     EXPERT_NAME,
     Cut,
-    experts_activation,
     experts_form,
     fused_name,
     role_of,
     stated_size,
 )
+from mxfp4_linear.weights.models.expert_activation import experts_activation
 from mxfp4_linear.weights.models.selection import is_head
 
 _LARGEST_TENSOR_PARALLEL_SIZE = 64
@@ -84,7 +84,7 @@ def served_experts(
             scheme_named(first.scheme or DEFAULT_SCHEME),
             first.rotate,
             static_scale=first.input_scale is not None,
-            activation=experts_activation(config, gated=bool(experts.gate)),
+            activation=experts_activation(config, name, gated=bool(experts.gate)),
             weighs_input=experts_form(config).weighs_input,
         )
         top_k = stated_size(config, "chosen experts")

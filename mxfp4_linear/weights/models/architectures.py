@@ -5,9 +5,6 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any, NamedTuple
 
-from mxfp4_linear.errors import MXFP4Error
-from mxfp4_linear.operation import ACTIVATIONS, Activation
-
 
 class Cut(Enum):
     """What tensor parallelism divides among the ranks."""
@@ -65,17 +62,15 @@ FLOAT_STACKS = (
 
 
 class ExpertsForm(NamedTuple):
-    activation: Activation | None = None  # where the config's `hidden_act` does not tell
     interleaved: bool = False  # gate and up rows alternate in one tensor, gate first
     padded: bool = False  # the engines' own loaders give the last rank fewer blocks than the others
     weighs_input: bool = False
 
 
 _EXPERTS_FORMS = {
-    "gpt_oss": ExpertsForm(ACTIVATIONS["gpt-oss"], interleaved=True, padded=True),
+    "gpt_oss": ExpertsForm(interleaved=True, padded=True),
     "llama4_text": ExpertsForm(weighs_input=True),
 }
-_FUNCTION_NAMES = {"swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
 
 # These models keep `Conv1D` weights, which are [K, N]. Others use the same names for [N, K].
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
@@ -121,22 +116,6 @@ def stated_size(config: Mapping[str, Any], size: str) -> int | None:
 
 def experts_form(config: Mapping[str, Any]) -> ExpertsForm:
     return _EXPERTS_FORMS.get(str(config.get("model_type")), ExpertsForm())
-
-
-def experts_activation(config: Mapping[str, Any], gated: bool = True) -> Activation:
-    """Return what follows the experts' gate and up projections in the model of this config."""
-    activation = experts_form(config).activation
-    if activation is None:
-        keys = ("mlp_hidden_act", "hidden_activation", "hidden_act")
-        name = next((str(config[key]) for key in keys if config.get(key)), "silu")
-        activation = ACTIVATIONS.get(_FUNCTION_NAMES.get(name, name) + "_no_mul" * (not gated))
-        if activation is None:
-            raise MXFP4Error(f"the experts' activation {name!r} is not one that the kernels have")
-    stated = {"limit": config.get("swiglu_limit"), "alpha": config.get("swiglu_alpha")}
-    numbers: dict[str, Any] = {
-        k: float(v) for k, v in stated.items() if isinstance(v, int | float) and 0 < v < 2**63
-    }
-    return activation._replace(**numbers)
 
 
 def is_conv1d_weight(layer: str, config: Mapping[str, Any]) -> bool:

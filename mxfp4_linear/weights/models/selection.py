@@ -1,7 +1,7 @@
 """Which layers of a language model are quantized, judged by name and width alone."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import BLOCK_SIZE
@@ -14,6 +14,7 @@ EMBEDDING = "embedding"
 HEAD = "lm_head"
 TOWER = "vision or audio tower"
 READ_DIRECTLY = "the model reads its weight directly"
+FLOAT_IN_ENGINES = "vLLM or SGLang builds it only in float"
 
 _TOWER_PART = (
     r"\w*(?:vision|visual|audio|image|speech|projector|resampler)\w*"
@@ -39,6 +40,31 @@ _LOOKUP_TABLES = ("embed_tokens", "embed_in", "word_embeddings", "wte", "wpe")
 WEIGHT_IS_READ = re.compile(
     r"(^|\.)(dt_proj|router\.classifier|blocks\.\d+\.(attention\.output|feed_forward\.value))$"
 )
+# Layers that an engine builds with no quantization config, by how their names end.
+_FLOAT_IN_ENGINES = re.compile(
+    r"""(^|\.)(
+        # The indexers and compressors of sparse attention.
+        indexer\.(\w+\.)?(wk|weights_proj|wk_weights_proj|linear_gate|w[kv]+_index|key_\w*projection)
+        | sparse_indexer_\w+
+        | compressor\.(indexer\.)?(wkv|wgate|kv_proj|gate_proj)
+        # What mixes residual streams.
+        | (\w+_)?res_proj | hc_fn | input_mix_weight_\w+ | block_inject_weight
+        # The projections around latent experts.
+        | routed_expert_(up|down)_proj | routed_latent_(up|down) | (pre|post)_expert_proj
+        # A gated norm, and an n-gram memory.
+        | gate_(up|down)_lowrank | engram\w*\.value_proj
+    )$""",
+    re.VERBOSE,
+)
+# Those whose names other models give to ordinary layers, by `model_type`.
+_FLOAT_IN_ENGINES_OF_MODEL = {
+    "bailing_hybrid": r"attention\.[bg]_proj",
+    "inkling2_text": r"(self_)?attn\..*",
+    "jet_nemotron": r"self_attn\.o_proj",
+    "spark2_5": r"self_attn\.g_proj",
+    "step3p5": r"self_attn\.g_proj",
+    "step5": r"self_attn\.g_proj",
+}
 
 
 def default_skip_reason(name: str, k: int) -> str | None:
@@ -49,6 +75,8 @@ def default_skip_reason(name: str, k: int) -> str | None:
             return reason
     if WEIGHT_IS_READ.search(name):
         return READ_DIRECTLY
+    if _FLOAT_IN_ENGINES.search(name):
+        return FLOAT_IN_ENGINES
     if not any(part.isdecimal() for part in parts):
         return "outside the repeated blocks"
     return width_skip_reason(k)
@@ -58,11 +86,30 @@ def width_skip_reason(k: int) -> str | None:
     return None if k and k % BLOCK_SIZE == 0 else f"K = {k} is not a multiple of {BLOCK_SIZE}"
 
 
-def choose_skipped(widths: Mapping[str, int], ignore: Iterable[str]) -> dict[str, str]:
+def float_in_engines(names: Collection[str], model_type: object) -> list[str]:
+    """Return the layers that an engine has no place for if they are quantized."""
+    ending = _FLOAT_IN_ENGINES_OF_MODEL.get(str(model_type))
+    return [
+        name
+        for name in names
+        if _FLOAT_IN_ENGINES.search(name)
+        or (ending and re.search(rf"\.{ending}$", name) and not _is_fused_gate(name, names))
+    ]
+
+
+def _is_fused_gate(name: str, names: Collection[str]) -> bool:
+    """Ling's linear attention joins its `g_proj` with `f_proj`, q, k and v, which are quantized."""
+    return name.endswith(".g_proj") and name.removesuffix("g_proj") + "f_proj" in names
+
+
+def choose_skipped(
+    widths: Mapping[str, int], ignore: Iterable[str], model_type: object = None
+) -> dict[str, str]:
     """Return the layers to leave alone, with reasons. No fused group gets two precisions."""
     ignored = ignored_layers(widths, ignore)
     defaults = {name: why for name, k in widths.items() if (why := default_skip_reason(name, k))}
-    skipped = skip_whole_groups(widths, defaults)
+    in_float = dict.fromkeys(float_in_engines(widths, model_type), FLOAT_IN_ENGINES)
+    skipped = skip_whole_groups(widths, in_float | defaults)
     for fused, members in fused_groups(widths).items():
         if members[0] not in skipped and (asked := ignored.intersection(members)):
             if len(asked) < len(members):
