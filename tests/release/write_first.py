@@ -1,62 +1,21 @@
-"""Write `data/` with the release that is on the path. README.md has the command."""
+"""Write `first/` with the release that is on the path. README.md has the command."""
 
 import contextlib
 import gzip
-import io
-import json
 import pickle
 from pathlib import Path
 
-import interface
 import peft
 import torch
 import transformers
 from safetensors.torch import save_file
-from stored import ADAPTERS, CONVERSIONS, DATA, LAYERS, output_of
+from stored import ADAPTERS, CONVERSIONS, FIRST, LAYERS, output_of
 from tokenizers import Tokenizer, models
+from writing import float_model, run, save
 
-from mxfp4_linear import MXFP4Config, MXFP4Linear, __version__, load_model, quantize_model
+from mxfp4_linear import MXFP4Config, MXFP4Linear, load_model, quantize_model
 
-SIZES = {
-    "vocab_size": 128,
-    "hidden_size": 32,
-    "intermediate_size": 64,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 1,
-    "num_key_value_heads": 1,
-    "head_dim": 32,
-    "initializer_range": 0.15,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "pad_token_id": 0,
-}
-ROUTED = {"num_experts_per_tok": 2, "intermediate_size": 32}
-SOURCES = {
-    "dense": ("LlamaForCausalLM", {"attention_bias": True}),
-    "qwen3-moe": ("Qwen3MoeForCausalLM", ROUTED | {"num_experts": 3, "moe_intermediate_size": 32}),
-    "mixtral": ("MixtralForCausalLM", ROUTED | {"num_local_experts": 3}),
-    "llama4": (
-        "Llama4ForCausalLM",
-        {"num_local_experts": 2, "intermediate_size": 32, "intermediate_size_mlp": 32},
-    ),
-}
 outputs = {}
-
-
-def float_model(name):
-    class_name, settings = SOURCES[name]
-    model_class = getattr(transformers, class_name)
-    torch.manual_seed(0)
-    model = model_class(model_class.config_class(**SIZES | settings)).eval()
-    for parameter in model.parameters():
-        if not parameter.any():
-            torch.nn.init.normal_(parameter, std=0.1)
-    return model
-
-
-def save(name, value):
-    torch.save(value, content := io.BytesIO())
-    Path(f"{name}.pt.gz").write_bytes(gzip.compress(content.getvalue(), mtime=0))
 
 
 def write_checkpoints():
@@ -64,9 +23,8 @@ def write_checkpoints():
         float_model(name).bfloat16().save_pretrained(name)
     characters = Tokenizer(models.BPE({chr(i): i for i in range(128)}, [], unk_token="?"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=characters).save_pretrained("dense")
-    Path("text.txt").write_text("Pack my box with five dozen liquor jugs. " * 16)
     for name, (source, options) in CONVERSIONS.items():
-        interface.run("convert", source, name, *options)
+        run("convert", source, name, *options)
         outputs[name] = output_of(load_model(name, dtype=torch.float32))
 
 
@@ -122,27 +80,11 @@ def write_adapters():
         outputs[name] = output_of(model)
 
 
-def write_interface():
-    printed = interface.json_outputs(Path())
-    described = {
-        "versions": {"mxfp4_linear": __version__}
-        | {each.__name__: each.__version__ for each in (torch, transformers, peft)},
-        "signatures": interface.signatures(),
-        "commands": interface.commands(),
-        "names": interface.names(),
-        "op": interface.op_schema(),
-        "json keys": {name: sorted(interface.key_paths(each)) for name, each in printed.items()},
-        "eval": printed["eval"],
-    }
-    Path("interface.json").write_text(json.dumps(described, indent=1) + "\n")
-
-
 if __name__ == "__main__":
-    DATA.mkdir()
-    with contextlib.chdir(DATA):  # so that no file records an absolute path
+    FIRST.mkdir()
+    with contextlib.chdir(FIRST):  # so that no file records an absolute path
         write_checkpoints()
         write_layers()
         write_models()
         write_adapters()
-        write_interface()
         save_file(outputs, "outputs.safetensors")
