@@ -15,7 +15,13 @@ from mxfp4_linear.format import dequantize
 from mxfp4_linear.kernels.dispatch import execute
 from mxfp4_linear.kernels.dispatch.warmup import CallSettings
 from mxfp4_linear.kernels.problem import Plan, Routing
-from mxfp4_linear.operation import W4A16, Activation, Operation, activation_named, scheme_named
+from mxfp4_linear.operation import (
+    DEFAULT_SCHEME,
+    Activation,
+    Operation,
+    activation_named,
+    scheme_named,
+)
 from mxfp4_linear.packed_module import BUFFER_NAMES, PackedModule, check_bias, check_codes
 from mxfp4_linear.weights.checkpoints.experts import read_experts
 from mxfp4_linear.weights.packed import PackedWeight
@@ -51,7 +57,7 @@ class MXFP4Experts(PackedModule):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
-        scheme: str = W4A16.name,
+        scheme: str = DEFAULT_SCHEME,
         activation: str | Activation = "silu",
         rotate: bool = False,
         weighs_input: bool = False,
@@ -86,7 +92,7 @@ class MXFP4Experts(PackedModule):
         down_scales: Tensor,
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
-        scheme: str = W4A16.name,
+        scheme: str = DEFAULT_SCHEME,
         activation: str | Activation = "silu",
         *,
         gate_up_input_scale: Tensor | None = None,
@@ -140,7 +146,7 @@ class MXFP4Experts(PackedModule):
         stored, activation, weighs_input = read_experts(path, prefix, activation)
         if not activation:
             raise MXFP4Error(f"{path}: no config names the experts' activation; pass activation=")
-        arguments = stored._replace(scheme=scheme or stored.scheme or W4A16.name)._asdict()
+        arguments = stored._replace(scheme=scheme or stored.scheme or DEFAULT_SCHEME)._asdict()
         return cls.from_packed(
             **arguments, activation=activation, weighs_input=weighs_input, name=prefix
         ).to(device)

@@ -126,7 +126,7 @@ class MXFP4Linear(PackedModule, nn.Linear):
     ) -> Self:
         """Load the layer named `prefix` from a safetensors file, a folder or a hub name.
 
-        The scheme defaults to the checkpoint's, and to `w4a4` for a file with no config beside it.
+        The scheme defaults to the checkpoint's, and to `w4a8` for a file with no config beside it.
         """
         stored = read_layer(path, prefix)
         scheme = scheme or stored.scheme or DEFAULT_SCHEME

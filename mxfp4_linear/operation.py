@@ -71,7 +71,7 @@ W4A8 = Scheme("w4a8", "rounds activations to FP8, by token", 8, "round_tokens", 
 W4A16 = Scheme("w4a16", "leaves activations as they are", 16)
 
 SCHEMES = {scheme.name: scheme for scheme in (W4A4, W4A8, W4A16)}
-DEFAULT_SCHEME = W4A4.name
+DEFAULT_SCHEME = W4A8.name
 
 
 def scheme_named(name: str) -> Scheme:

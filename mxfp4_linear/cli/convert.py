@@ -56,7 +56,7 @@ def convert(
         typer.Option(
             "--format",
             help="The dialect to write.",
-            show_default="quark; compressed-tensors with w4a8, --rotate or a quantized head",
+            show_default="the one that stock engines run; our own with --rotate",
         ),
     ] = None,
     ignore: Annotated[

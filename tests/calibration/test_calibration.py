@@ -136,7 +136,7 @@ def test_repetitive_text_gets_a_warning_and_no_tokenizer_an_error(
 def test_a_model_in_memory_is_fitted_like_its_checkpoint(kind, ids_file, tmp_path):
     model = with_outliers(tiny_model(kind))
     model.save_pretrained(tmp_path / "in")
-    convert(tmp_path / "in", tmp_path / "out", calibrator=Calibration(ids_file))
+    convert(tmp_path / "in", tmp_path / "out", calibrator=Calibration(ids_file), scheme="w4a4")
     converted, before = load_model(tmp_path / "out"), copy.deepcopy(model.state_dict())
     layers = mxfp4_layers(converted)
     codes, changed = fit_model(model.train(), dict.fromkeys(layers, Operation(W4A4)), ids_file)

@@ -122,7 +122,7 @@ def test_non_finite_weights(name, value, refused, tmp_path):
         (["--scheme-for", "down_proj=w8a8"], "the schemes are w4a4"),
         (["--scheme-for", "dwn=w4a16"], "'dwn' matches no layer"),
         (["--scheme-for", "embed_tokens=w4a16"], "matches no layer that can be quantized"),
-        (["--scheme-for", "k_proj=w4a16"], "cannot be both w4a16 and w4a4"),
+        (["--scheme-for", "k_proj=w4a16"], "cannot be both w4a16 and w4a8"),
         (["--revision", "v2"], "only a hub name has a revision"),
         (["--device", "meta"], "cannot use the device 'meta'"),
         (["--device", "abacus"], "cannot use the device 'abacus'"),

@@ -67,9 +67,9 @@ def test_the_output_is_the_real_tools_output(fixture, dialect, scheme, tmp_path)
 
 
 def test_shards_and_slices_change_no_byte(tmp_path, monkeypatch):
-    convert(SOURCE, tmp_path / "whole")
+    convert(SOURCE, tmp_path / "whole", scheme="w4a4")
     monkeypatch.setattr(tensor_files, "_SLICE_BYTES", 900)
-    convert(SOURCE, tmp_path / "cut", shard_bytes=20_000)
+    convert(SOURCE, tmp_path / "cut", shard_bytes=20_000, scheme="w4a4")
     whole, cut = read_tensors(tmp_path / "whole"), read_tensors(tmp_path / "cut")
     torch.testing.assert_close(cut, whole, rtol=0, atol=0)
     index = json.loads((tmp_path / "cut" / "model.safetensors.index.json").read_text())
@@ -107,7 +107,7 @@ def test_other_float_sources(dtype, tmp_path):
         tensors.update({name: (t.float() * 1.001).to(dtype) for name, t in tensors.items()})
 
     source = edited_copy("source-bf16", tmp_path / "in", tensors=cast)
-    convert(source, tmp_path / "out")
+    convert(source, tmp_path / "out", scheme="w4a4")
     before, after = read_tensors(source), read_tensors(tmp_path / "out")
     assert torch.equal(after[f"{UP}.weight"], quantize(before[f"{UP}.weight"])[0])
     assert torch.equal(after["lm_head.weight"], before["lm_head.weight"])
@@ -118,7 +118,7 @@ def test_a_block_scaled_fp8_source(block, tmp_path, monkeypatch):
     source = tmp_path / "in"
     values = write_fp8_source(source, block)
     monkeypatch.setattr(tensor_files, "_SLICE_BYTES", 3000)
-    convert(source, tmp_path / "out", ignore=["o_proj"])
+    convert(source, tmp_path / "out", ignore=["o_proj"], scheme="w4a4")
     stored = read_tensors(tmp_path / "out")
     assert not any("scale_inv" in name for name in stored)
     for name, exact in values.items():
@@ -140,7 +140,8 @@ def test_the_command_carries_side_files_over_and_reports(cli, source_with_tokeni
     sizes = [sum(t.nbytes for t in tensors.values()) / 1000 for tensors in (before, after)]
     assert f"{sizes[0]:.1f} kB -> {sizes[1]:.1f} kB" in outcome.out
     errors = {
-        name: (dequantize(after[name], after[f"{name}_scale"]) - w).norm() / w.float().norm()
+        name: (dequantize(after[f"{name}_packed"], after[f"{name}_scale"]) - w).norm()
+        / w.float().norm()
         for name, w in before.items()
         if f"{name}_scale" in after
     }
@@ -219,7 +220,7 @@ def test_patterns(pattern, whole, loose):
 
 @pytest.mark.parametrize("ignore", [["qkv_proj"], ["q_proj", "k_proj", "v_proj"], ["[qkv]_proj"]])
 def test_a_fused_group_is_ignored_by_its_own_name_or_by_its_parts(ignore, tmp_path):
-    convert(SOURCE, tmp_path / "out", ignore=ignore)
+    convert(SOURCE, tmp_path / "out", ignore=ignore, scheme="w4a4")
     excluded = read_config(tmp_path / "out")["quantization_config"]["exclude"]
     parts = {f"model.layers.{i}.self_attn.{p}_proj" for i in (0, 1) for p in "qkv"}
     assert set(excluded) == {"lm_head", *parts}

@@ -130,7 +130,7 @@ def test_a_scheme_that_a_dialect_lacks_is_refused_by_name(dialect, monkeypatch, 
             convert(SOURCE, tmp_path / "out", dialect=dialect, **options)
 
 
-@pytest.mark.parametrize("dialect", WRITERS)
+@pytest.mark.parametrize("dialect", ["quark", "compressed-tensors"])
 def test_schemes_by_pattern_of_which_the_last_wins(dialect, cli, tmp_path):
     patterns = ("*=w4a8", "layers.1=w4a4", "qkv_proj=w4a16")
     options = [word for pattern in patterns for word in ("--scheme-for", pattern)]
@@ -150,7 +150,7 @@ def test_schemes_by_pattern_of_which_the_last_wins(dialect, cli, tmp_path):
 def test_a_block_of_experts_takes_one_scheme(dialect, tmp_path):
     source, block = CHECKPOINTS / "moe-gpt-oss", "model.layers.1.mlp.experts"
     with pytest.raises(MXFP4Error, match="cannot be both"):
-        convert(source, tmp_path / "out", scheme_for=[("down_proj", "w4a8")])
+        convert(source, tmp_path / "out", scheme_for=[("down_proj", "w4a8")], scheme="w4a4")
     layers = [f"model.layers.{i}.mlp.experts.{e}.w2" for i in (1, 10, 11) for e in (0, 1)]
     schemes = {name: "w4a16" if name.startswith(f"{block}.") else "w4a4" for name in layers}
     operations = {name: operation.Operation.named(scheme) for name, scheme in schemes.items()}
@@ -160,7 +160,7 @@ def test_a_block_of_experts_takes_one_scheme(dialect, tmp_path):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("dialect", [None, "quark"])
+@pytest.mark.parametrize("dialect", [None, "compressed-tensors", "quark"])
 def test_the_head_can_be_opted_in(tied, dialect, tmp_path):
     source = edited_copy(
         *("source-bf16", tmp_path / "in"),
@@ -168,16 +168,16 @@ def test_the_head_can_be_opted_in(tied, dialect, tmp_path):
         lambda tensors: tied and tensors.pop("lm_head.weight"),
     )
     out, before = tmp_path / "out", read_tensors(source)
-    convert(source, out, dialect=dialect, rotate=True, scheme_for=[("lm_head", "w4a4")])
+    convert(
+        source, out, dialect=dialect, rotate=True, scheme_for=[("lm_head", "w4a4")], scheme="w4a4"
+    )
     head, embedding = read_layer(out, "lm_head"), before["model.embed_tokens.weight"]
     assert_same(head[:2], quantize(before.get("lm_head.weight", embedding)))
     assert_same(read_tensors(out)["model.embed_tokens.weight"], embedding)
     assert not head.rotate and not read_config(out)["tie_word_embeddings"]
     assert len(schemes_in(out)) == 15
     config = read_config(out)["quantization_config"]
-    named = (
-        config["layer_quant_config"] if dialect else config["config_groups"]["group_1"]["targets"]
-    )
+    named = config.get("layer_quant_config") or config["config_groups"]["group_1"]["targets"]
     assert list(named) == ["lm_head"]
 
 

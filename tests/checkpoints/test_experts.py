@@ -129,14 +129,14 @@ def test_granites_stacks_are_written_as_engines_seek_them(tmp_path):
 
 
 def test_granites_float_experts_are_excluded_by_the_name_that_engines_give_them(tmp_path):
-    convert(granite(tmp_path / "in"), tmp_path / "out", ignore=["experts"])
+    convert(granite(tmp_path / "in"), tmp_path / "out", ignore=["experts"], scheme="w4a4")
     assert f"{GRANITE}.experts" in read_config(tmp_path / "out")["quantization_config"]["exclude"]
     assert_same(
         read_tensors(tmp_path / "out")[f"{GRANITE}.input_linear.weight"], random_stacks()[0]
     )
 
 
-@pytest.mark.parametrize("options", [{}, {"scheme": "w4a8"}, {"rotate": True}])
+@pytest.mark.parametrize("options", [{}, {"scheme": "w4a4"}, {"rotate": True}])
 def test_float_gpt_oss_is_written_as_quark_writes_it(options, tmp_path):
     report = convert(gpt_oss(tmp_path / "in"), tmp_path / "out", **options)
     (gate_up, down), written = random_stacks(), read_tensors(tmp_path / "out")
@@ -146,7 +146,7 @@ def test_float_gpt_oss_is_written_as_quark_writes_it(options, tmp_path):
             assert_same(
                 [written.pop(name) for name in names], [*quantize(stack[e]), stack[e, :, 0]]
             )
-    assert report.output.dialect == "quark"
+    assert report.output.dialect == ("mxfp4_linear" if "rotate" in options else "quark")
     assert not any("experts" in name for name in written)
 
 

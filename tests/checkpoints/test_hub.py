@@ -55,7 +55,7 @@ def test_only_the_files_that_are_needed_are_downloaded(hub):
     needed = {path.name for path in (hub.remote / "main").iterdir()}
     for name in ("pytorch_model.bin", "consolidated.safetensors"):
         (hub.remote / "main" / name).touch()
-    assert inspect(NAME).layer_counts["w4a4"] == 14
+    assert inspect(NAME).layer_counts["w4a8"] == 14
     assert {path.name for path in hub.snapshot("main").iterdir()} == needed
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
+from transformers.quantizers import auto
 
 from mxfp4_linear import MXFP4Config, MXFP4Error, load_model, quantize
 from mxfp4_linear.format import rotate_blocks
@@ -41,7 +42,7 @@ def test_llm_compressors_rotated_checkpoint_gives_its_logits():
 
 def test_the_rotation_is_recorded_as_llm_compressor_records_it(tmp_path):
     out = tmp_path / "out"
-    convert(SOURCE, out, rotate=True)
+    convert(SOURCE, out, rotate=True, scheme="w4a4", dialect="compressed-tensors")
     ours, theirs = (transform_group(read_config(f)) for f in (out, CHECKPOINTS / ROTATED))
     for step in ours["apply"]:
         assert "experts" in step["ignore"].pop()
@@ -135,3 +136,16 @@ def test_an_older_quark_config_names_its_rotated_layers_by_pattern(tmp_path):
 def test_quarks_other_rotations_are_refused(changes, tensors, message, tmp_path):
     with pytest.raises(MXFP4Error, match=message):
         read_layer(quark_rotated(tmp_path, changes, tensors), UP)
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "gpt2", "mixtral"])
+def test_transformers_without_this_package_refuses_a_rotated_checkpoint(
+    kind, tmp_path, monkeypatch
+):
+    tiny_model(kind).save_pretrained(tmp_path / "in")
+    convert(tmp_path / "in", tmp_path / "out", rotate=True)
+    assert read_config(tmp_path / "out")["quantization_config"]["quant_method"] == "mxfp4_linear"
+    for table in (auto.AUTO_QUANTIZATION_CONFIG_MAPPING, auto.AUTO_QUANTIZER_MAPPING):
+        monkeypatch.delitem(table, "mxfp4_linear")
+    with pytest.raises(RuntimeError, match="mismatch"):
+        AutoModelForCausalLM.from_pretrained(tmp_path / "out")

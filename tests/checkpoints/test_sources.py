@@ -37,7 +37,7 @@ def decoded(folder):
 
 def assert_converts_to(source, values, out):
     """The output holds these values, rounded, and no tensor but those of a float source's."""
-    convert(source, out)
+    convert(source, out, dialect="quark")
     for name, weight in values.items():
         assert_same(read_layer(out, name)[:2], quantize(weight))
     assert read_tensors(out).keys() == read_tensors(CHECKPOINTS / "quark-mxfp4").keys()
@@ -165,7 +165,7 @@ def test_a_draft_in_a_file_of_its_own_is_converted_with_the_model(block, tmp_pat
         f"{block}.{leaf}.weight": torch.randn(64, 64) for leaf in ("eh_proj", "self_attn.o_proj")
     }
     save_file(draft, source / "extra.safetensors")
-    report = convert(source, out, ignore=["o_proj"])
+    report = convert(source, out, ignore=["o_proj"], scheme="w4a4")
     assert_same({name: read_tensors(out)[name] for name in draft}, draft)
     assert (report.left_out, inspect(out).faults) == ({}, [])
     excluded = set(read_config(out)["quantization_config"]["exclude"])

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(not TILES, reason=f"needs {aiter_assembly.CHECKO
 
 def check_gemm(tile, m, n, k):
     packed, scales = oracle.random_weight(n, k)
-    weight = MXFP4Linear.from_packed(packed, scales).packed_weight
+    weight = MXFP4Linear.from_packed(packed, scales, scheme="w4a4").packed_weight
     x = oracle.random_input(m, k)
     codes, x_scales = quantize(pad_to_multiples(x, 1, 256))
     with emulate():

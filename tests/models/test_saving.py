@@ -58,7 +58,11 @@ def test_any_checkpoint_runs_as_w4a8_when_asked(tmp_path):
 @pytest.mark.parametrize("kind", ["qwen2", "mixtral", "gemma3"])
 @pytest.mark.filterwarnings("ignore:Quantized")
 def test_mixed_schemes_a_rotation_and_a_quantized_head(kind, tmp_path):
-    options = {"rotate": True, "scheme_for": {"layers.1": "w4a16", "lm_head": "w4a8"}}
+    options = {
+        "scheme": "w4a4",
+        "rotate": True,
+        "scheme_for": {"layers.1": "w4a16", "lm_head": "w4a8"},
+    }
     model = tiny_model(kind)
     model.save_pretrained(tmp_path / "in")
     config = MXFP4Config(**options)
@@ -78,10 +82,15 @@ def test_scales_of_the_kv_cache_are_named_as_left_out(tmp_path, caplog):
     assert "KV-cache scales" in caplog.text
 
 
-def test_a_rotation_in_quarks_dialect_stays_in_it(tmp_path):
-    convert(SOURCE, tmp_path / "in", rotate=True, dialect="quark")
+@pytest.mark.parametrize("dialect", ["quark", "compressed-tensors"])
+def test_a_rotated_model_is_saved_in_our_own_format(dialect, tmp_path):
+    convert(SOURCE, tmp_path / "in", rotate=True, dialect=dialect)
+    convert(SOURCE, tmp_path / "own", rotate=True)
     assert_round_trips(load_model(tmp_path / "in"), tmp_path / "saved")
-    saved, converted = (read_tensors(tmp_path / name) for name in ("saved", "in"))
+    assert (
+        inspect(tmp_path / "saved").dialect == inspect(tmp_path / "own").dialect == "mxfp4_linear"
+    )
+    saved, converted = (read_tensors(tmp_path / name) for name in ("saved", "own"))
     torch.testing.assert_close(saved, converted, rtol=0, atol=0)
 
 

@@ -103,11 +103,11 @@ def test_stacked_experts_are_written_one_by_one(tmp_path):
 
 def test_routers_towers_and_ignored_experts_are_excluded_by_their_names_on_disk(tmp_path):
     tiny_model("mixtral").save_pretrained(tmp_path / "in")
-    config = MXFP4Config(ignore=["layers.1.*experts"])
+    config = MXFP4Config(ignore=["layers.1.*experts"], scheme="w4a4")
     AutoModelForCausalLM.from_pretrained(
         tmp_path / "in", quantization_config=config
     ).save_pretrained(tmp_path / "saved")
-    convert(tmp_path / "in", tmp_path / "converted", ignore=config.ignore)
+    convert(tmp_path / "in", tmp_path / "converted", ignore=config.ignore, scheme="w4a4")
     for name in ("saved", "converted"):
         excluded = read_config(tmp_path / name)["quantization_config"]["exclude"]
         assert "model.layers.0.block_sparse_moe.gate" in excluded
@@ -117,7 +117,7 @@ def test_routers_towers_and_ignored_experts_are_excluded_by_their_names_on_disk(
 
 def test_fp8_and_float_experts_load_beside_mxfp4_ones(tmp_path):
     tiny_model("mixtral").save_pretrained(tmp_path / "in")
-    convert(tmp_path / "in", tmp_path / "out")
+    convert(tmp_path / "in", tmp_path / "out", scheme="w4a4")
     source, tensors = (read_tensors(tmp_path / name) for name in ("in", "out"))
     fp8, plain = (f"model.layers.0.block_sparse_moe.experts.{i}.w3.weight" for i in (1, 2))
     tensors |= {fp8: source[fp8].to(torch.float8_e4m3fn), f"{fp8}_scale": torch.tensor(2.0)}
@@ -171,9 +171,9 @@ def test_a_linear_layer_named_like_an_embedding_is_excluded_and_not_rotated(tmp_
     sizes = {"input_embedding_size": 32, "output_embedding_size": 32}
     original = build_model("RemBertForMaskedLM", NO_HEAD_DIM | sizes)
     original.save_pretrained(tmp_path / "in")
-    convert(tmp_path / "in", tmp_path / "out", rotate=True)
+    convert(tmp_path / "in", tmp_path / "out", rotate=True, scheme="w4a4")
     name = "rembert.encoder.embedding_hidden_mapping_in"
-    assert name in read_config(tmp_path / "out")["quantization_config"]["ignore"]
+    assert name in read_config(tmp_path / "out")["quantization_config"]["exclude"]
     loaded = load_model(tmp_path / "out").get_submodule(name)
     assert torch.equal(loaded.weight, original.get_submodule(name).weight)
 

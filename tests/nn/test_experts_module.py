@@ -54,7 +54,9 @@ def test_a_bias_that_is_left_out_is_zero():
     case = Case()
     case.up.bias.zero_(), case.gate.bias.zero_()
     inputs = case.inputs(3)
-    case.check(*inputs, MXFP4Experts.from_packed(*case.tensors[:4], None, case.down.bias)(*inputs))
+    case.check(
+        *inputs, MXFP4Experts.from_packed(*case.tensors[:4], None, case.down.bias, "w4a16")(*inputs)
+    )
 
 
 def test_loading_keeps_the_storage_and_follows_the_weights(case):

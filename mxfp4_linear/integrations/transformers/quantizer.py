@@ -89,6 +89,8 @@ class MXFP4Config(QuantizationConfigMixin):
 
     @classmethod
     def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        if "global_quant_config" in config_dict:  # a checkpoint in our own format
+            return StoredConfig(config_dict)
         options = {key: value for key, value in config_dict.items() if key != "quant_method"}
         return super().from_dict(options, return_unused_kwargs, **kwargs)
 
@@ -186,7 +188,7 @@ def _save_pretrained(
             "quantize the float model, or use `mxfp4-linear convert`"
         )
     leftovers = Leftovers.of(model)
-    quantizer.state, drafts, config = export(model, _dialect_to_keep(quantizer), leftovers.drafts)
+    quantizer.state, drafts, config = export(model, _dialect_to_keep(model), leftovers.drafts)
     try:
         model.config.quantization_config = StoredConfig(config)
         with completing(Path(save_directory), leftovers, drafts):
@@ -195,11 +197,11 @@ def _save_pretrained(
         del quantizer.state
 
 
-def _dialect_to_keep(quantizer: MXFP4Quantizer) -> str | None:
-    """Quark's is the default where it suits, so it needs keeping only for its rotation."""
-    config = quantizer.quantization_config
-    was = config.to_dict()["quant_method"]
-    return was if was == compressed_tensors.NAME or (was == quark.NAME and config.rotate) else None
+def _dialect_to_keep(model: Any) -> str | None:
+    """Quark's is the default where it suits, and a rotation is safe only in our own."""
+    was = model.hf_quantizer.quantization_config.to_dict()["quant_method"]
+    is_rotated = any(layer.rotate for layer in layers_to_save(model).values())
+    return was if was == compressed_tensors.NAME and not is_rotated else None
 
 
 def _stand_in_for(dialect: str, has_loader: bool) -> None:

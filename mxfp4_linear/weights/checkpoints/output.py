@@ -10,7 +10,7 @@ import torch
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.operation import Operation, scheme_named
 from mxfp4_linear.weights.checkpoints.checkpoint import text_config
-from mxfp4_linear.weights.checkpoints.dialects import WRITERS, compressed_tensors, quark
+from mxfp4_linear.weights.checkpoints.dialects import WRITERS, compressed_tensors, own, quark
 from mxfp4_linear.weights.checkpoints.dialects.description import Contents
 from mxfp4_linear.weights.checkpoints.dialects.rotation import sylvester_matrix
 from mxfp4_linear.weights.models.architectures import (
@@ -123,15 +123,13 @@ class Output:
 
     def _usual_dialect(self) -> str:
         """The one in which stock engines read these layers, and Quark's if either does."""
+        if self.rotate:  # some stock readers would skip the rotation, in either tool's spelling
+            return own.NAME
         operations = self.operations.values()
         if self._interleaves or any(operation.static_scale for operation in operations):
             return quark.NAME
         scales_tokens = any(operation.scheme.scales_tokens for operation in operations)
-        return (
-            compressed_tensors.NAME
-            if self.rotate or self._has_head or scales_tokens
-            else quark.NAME
-        )
+        return compressed_tensors.NAME if self._has_head or scales_tokens else quark.NAME
 
     def _spellings(self, layer: str) -> list[str]:
         return [layer, *sglang_draft_names(layer, self._model_config)]
@@ -143,12 +141,12 @@ class Output:
         expert, _, projection = layer.rpartition(".")
         merged = {}
         with self._lock:
-            for member, own in members.items():
+            for member, given in members.items():
                 other = self._waiting.pop(f"{expert}.{_PARTNERS[projection]}.{member}", None)
                 if other is None:
-                    self._waiting[f"{layer}.{member}"] = own
+                    self._waiting[f"{layer}.{member}"] = given
                     continue
-                pair = (own, other) if projection == "gate_proj" else (other, own)
+                pair = (given, other) if projection == "gate_proj" else (other, given)
                 is_by_row = member in (
                     "bias",
                     WRITERS[self.dialect].CODES,

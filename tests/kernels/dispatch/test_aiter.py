@@ -35,7 +35,7 @@ needs_checkout = pytest.mark.skipif(
 def test_a_large_call_runs_on_the_layers_own_buffers(mi355x, installed_aiter, rotate):
     x, (packed, scales) = oracle.random_input(290, 1184), oracle.random_weight(96, 1184)
     x[7, 100] = torch.inf
-    layer, calls = MXFP4Linear.from_packed(packed, scales, rotate=rotate), []
+    layer, calls = MXFP4Linear.from_packed(packed, scales, scheme="w4a4", rotate=rotate), []
 
     def recording(**arguments):
         calls.append(arguments)

@@ -24,7 +24,7 @@ WEIGHT = oracle.random_weight(N, K)
 @pytest.fixture
 def layer(mi355x, monkeypatch):
     monkeypatch.setattr(launch, "_loaded", {})
-    return MXFP4Linear.from_packed(*WEIGHT)
+    return MXFP4Linear.from_packed(*WEIGHT, scheme="w4a4")
 
 
 def rewrite_source(monkeypatch, right, wrong):

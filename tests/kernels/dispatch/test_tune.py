@@ -112,7 +112,7 @@ def test_the_command_saves_winners_that_a_layer_then_runs(clock, tuning_file, mo
 
     execute.forget_launchers()
     x, weight = oracle.random_input(1, PROBLEM.k), oracle.random_weight(PROBLEM.n, PROBLEM.k)
-    layer = MXFP4Linear.from_packed(*weight)
+    layer = MXFP4Linear.from_packed(*weight, scheme="w4a4")
     assert layer.plan(1) == THIRD
     oracle.assert_matches(layer(x), x, *weight)
 

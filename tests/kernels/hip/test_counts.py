@@ -165,6 +165,6 @@ def test_a_contest_shape_at_full_size(shape):
     m, n, k = shape
     x, (packed, scales) = oracle.random_input(m, k), oracle.random_weight(n, k)
     with emulate() as device:
-        y = MXFP4Linear.from_packed(packed, scales)(x)
+        y = MXFP4Linear.from_packed(packed, scales, scheme="w4a4")(x)
     oracle.assert_matches(y, x, packed, scales)
     assert {launch.code.name for launch in device.launches} == {"mxfp4_linear"}

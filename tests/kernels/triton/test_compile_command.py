@@ -26,7 +26,7 @@ def test_it_writes_the_code_that_the_call_launches(tmp_path, triton_backend):
     printed = run("--target gfx950 --backend triton --shape 97x100x384", tmp_path / "new" / "out")
     with emulate() as device:
         MXFP4Linear.from_packed(*oracle.random_weight(100, 384))(torch.ones(97, 384).bfloat16())
-    assert "plan: triton (operands=fp4, staged=True" in printed
+    assert "plan: triton (operands=fp8, staged=True" in printed
     paths = re.findall(r"\S+\.hsaco", printed)
     assert sorted(paths) == sorted(map(str, (tmp_path / "new" / "out").iterdir()))
     for path, launched in zip(paths, device.launches, strict=True):
@@ -41,7 +41,7 @@ def test_it_writes_the_code_that_the_call_launches(tmp_path, triton_backend):
     ("options", "expected"),
     [
         ("--target gfx942 --scheme w4a16 --bias --shape 16x4096x4096", "on 304 CUs"),
-        ("--backend hip --shape 16x2112x7168", "plan: hip"),
+        ("--backend hip --scheme w4a4 --shape 16x2112x7168", "plan: hip"),
     ],
 )
 def test_other_targets_and_backends(tmp_path, options, expected):
@@ -96,7 +96,7 @@ def test_occupancy_is_the_compilers_own_figure(shape):
         ("--shape 1x2x4x64x64", "cannot choose 4 of 2 experts"),
         ("--shape 1x4x2x64x64 --residual", "are for dense layers"),
         ("--shape 1x64x64 --weighs-input", "is for experts"),
-        ("--shape 1x64x64 --static-scale", "needs --scheme w4a8, not w4a4"),
+        ("--shape 1x64x64 --scheme w4a4 --static-scale", "needs --scheme w4a8, not w4a4"),
         ("--shape 1x64x64 --activation swish", "unknown activation 'swish'"),
         ("--shape 1x64x100", "K .* is 100, which is not a positive multiple of 32"),
         ("--shape 1x4x2x64x64 --backend hip", "--backend hip: .* not experts"),

@@ -123,7 +123,7 @@ def test_a_float16_output_that_overflows_is_inf_under_w4a8():
 
 
 def test_nothing_compiles_after_warm_up():
-    layer = MXFP4Linear.from_packed(*oracle.random_weight(48, 96))
+    layer = MXFP4Linear.from_packed(*oracle.random_weight(48, 96), scheme="w4a4")
     with emulate(workgroups=slice(1)):
         warm_up(layer)
         with mock.patch.object(triton, "compile", side_effect=AssertionError("it compiled")):

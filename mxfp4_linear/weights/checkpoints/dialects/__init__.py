@@ -11,6 +11,7 @@ from mxfp4_linear.weights.checkpoints.dialects import (
     compressed_tensors,
     labs,
     modelopt,
+    own,
     quark,
     torchao,
 )
@@ -35,10 +36,11 @@ __all__ = [
 # By `quant_method`.
 READERS: dict[str, Callable[[Mapping[str, Any]], Quantization]] = {
     **{tool.NAME: tool.read for tool in (quark, compressed_tensors, torchao, auto_round, modelopt)},
+    own.NAME: own.read,
     labs.GPT_OSS: labs.read_gpt_oss,
     **dict.fromkeys(labs.FP8_METHODS, labs.read_fp8),
 }
-WRITERS = {tool.NAME: tool for tool in (quark, compressed_tensors)}
+WRITERS = {tool.NAME: tool for tool in (quark, compressed_tensors, own)}
 
 
 def read_quantization(config: Mapping[str, Any]) -> Quantization:
