@@ -23,10 +23,15 @@ def run(options, out):
 
 
 def test_it_writes_the_code_that_the_call_launches(tmp_path, triton_backend):
-    printed = run("--target gfx950 --backend triton --shape 97x100x384", tmp_path / "new" / "out")
+    printed = run(
+        "--target gfx950 --backend triton --scheme w4a4 --shape 97x100x384",
+        tmp_path / "new" / "out",
+    )
     with emulate() as device:
-        MXFP4Linear.from_packed(*oracle.random_weight(100, 384))(torch.ones(97, 384).bfloat16())
-    assert "plan: triton (operands=fp8, staged=True" in printed
+        MXFP4Linear.from_packed(*oracle.random_weight(100, 384), scheme="w4a4")(
+            torch.ones(97, 384).bfloat16()
+        )
+    assert "plan: triton (operands=fp4, staged=True" in printed
     paths = re.findall(r"\S+\.hsaco", printed)
     assert sorted(paths) == sorted(map(str, (tmp_path / "new" / "out").iterdir()))
     for path, launched in zip(paths, device.launches, strict=True):
