@@ -175,5 +175,29 @@ def _describe_kernel(binary: "Binary", path: Path, problem: "Problem") -> str:
         "LDS": f"{needs.lds_bytes} bytes",
         "occupancy": f"{needs.waves_per_simd:g} waves a SIMD, "
         f"{needs.workgroups_per_unit} workgroups a CU",
-    }
+    } | _describe_code(binary, problem.architecture.name)
     return "\n".join([f"\n{path}", *(f"  {name:<11}{text}" for name, text in rows.items())])
+
+
+def _describe_code(binary: "Binary", target: str) -> dict[str, str]:
+    from mxfp4_linear.diagnostics.isa import disassembly, loops, wait_states
+
+    try:
+        listing = disassembly.disassemble(binary.image, binary.name, target)
+        violations, loop = wait_states.scan(listing, target), loops.main_loop(listing)
+    except MXFP4Error as error:
+        return {"main loop": f"not counted: {error}"}
+    hazards = f"{len(violations)} unpadded; {violations[0].message}" if violations else "all padded"
+    rows = {"hazards": hazards}
+    if loop is None:
+        code = frozenset(disassembly.control_flow(listing))
+        return rows | {"main loop": f"none with an MFMA; {len(code)} instructions in all"}
+    mfmas, in_flight = loop.mfmas, loop.loads_in_flight
+    return rows | {
+        "main loop": f"{mfmas:g} MFMAs, {loop.waits} waits and {loop.barriers} barriers a trip"
+        + ("" if in_flight is None else f"; {in_flight} loads in flight at the tightest wait"),
+        "per MFMA": f"{loop.others_per_mfma:.2f} other instructions: {loop.valu / mfmas:.2f} VALU, "
+        f"{loop.lds / mfmas:.2f} LDS, {loop.opcodes['s_nop'] / mfmas:.2f} s_nop",
+        "": f"{loop.global_bytes / mfmas:.0f} bytes loaded, {loop.lds_read_bytes / mfmas:.0f} read "
+        f"from LDS, {loop.lds_write_bytes / mfmas:.0f} by ds_write",
+    }

@@ -29,8 +29,9 @@ def available_tiles() -> list[tuple[int, int]]:
 
 
 @functools.cache
-def _code(tile_m: int, tile_n: int) -> CodeObject:
-    return CodeObject((_folder() / f"{_PREFIX}{tile_m}x{tile_n}.co").read_bytes())
+def code_of(tile_m: int, tile_n: int) -> CodeObject:
+    """It sets M0 straight before a load, and three tiles count on a load being slower than LDS."""
+    return CodeObject((_folder() / f"{_PREFIX}{tile_m}x{tile_n}.co").read_bytes(), is_strict=False)
 
 
 def run_gemm(tile, codes, weight_codes, scales, weight_scales, out) -> None:
@@ -45,4 +46,4 @@ def run_gemm(tile, codes, weight_codes, scales, weight_scales, out) -> None:
     ]
     arguments = b"".join(value.to_bytes(_SLOT_BYTES, "little") for value in slots)
     grid = (-(-n // tile[1]), -(-m // tile[0]))
-    current_device().launch(_code(*tile), grid, 256, arguments)
+    current_device().launch(code_of(*tile), grid, 256, arguments)

@@ -1,29 +1,26 @@
-"""A gfx950 code object: one kernel's disassembly, descriptor and metadata."""
+"""A gfx950 or gfx942 code object: one kernel's disassembly, descriptor and metadata."""
 
 import copy
+import functools
 import re
 import tempfile
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-import yaml
+from mxfp4_linear.diagnostics.isa import loops, wait_states
+from mxfp4_linear.diagnostics.isa.disassembly import Line, Listing, parse_listing
+from mxfp4_linear.kernels.runtime.binary import kernel_metadata
 
 from .assembly import Instruction
-from .errors import Fault, Unsupported
+from .errors import Fault, MissingWait, Unsupported
 from .instructions import Step, decode
 from .toolchain import run_tool
 
-_LINE = re.compile(r"^\t(\w.*?)\s*// ([0-9A-F]+):((?: [0-9A-F]{8})+)", re.MULTILINE)
 # Firmware that preloads arguments skips this prologue, which loads them for firmware that does not.
 _PRELOAD_PROLOGUE_BYTES = 256
 _ELF_FLAGS_OFFSET = 48
 _TARGETS = {0x4C: "gfx942", 0x4F: "gfx950"}
-
-
-class Line(NamedTuple):
-    text: str
-    size: int
 
 
 class Argument(NamedTuple):
@@ -33,34 +30,38 @@ class Argument(NamedTuple):
 
 
 class CodeObject:
-    """The kernel called `name` in an ELF image, or the image's only kernel."""
+    """The kernel called `name` in an ELF image, or the image's only kernel.
 
-    def __init__(self, image: bytes, name: str | None = None):
-        with tempfile.NamedTemporaryFile(suffix=".hsaco") as file:
-            file.write(image)
-            file.flush()
-            notes = run_tool("llvm-readelf", "--notes", file.name).decode()
-            listing = run_tool(
-                "llvm-objdump", "--mcpu=gfx950", "-D", "-j", ".text", "-j", ".rodata", file.name
-            ).decode()
-        self.metadata = _kernel_metadata(notes, name)
+    Opening it scans every path for missing wait states. Without `is_strict`, foreign code is spared
+    that scan, and the check for LDS that is refilled under a read.
+    """
+
+    def __init__(self, image: bytes, name: str | None = None, is_strict: bool = True):
+        self.metadata = _kernel_metadata(image, name)
         """As the compiler wrote it: `.vgpr_count`, `.vgpr_spill_count` and so on."""
         self.name = self.metadata[".name"]
         self.target = _TARGETS[image[_ELF_FLAGS_OFFSET]]
+        listing = _objdump(image, self.target)
         self.descriptor = _descriptor(listing, self.name)
         self.arguments = [
             Argument(argument[".value_kind"], argument[".offset"], argument[".size"])
             for argument in self.metadata.get(".args", [])
         ]
-        label = re.search(rf"^([0-9a-f]+) <{re.escape(self.name)}>:$", listing, re.MULTILINE)
-        self.entry = int(label[1], 16)
+        self.is_strict = is_strict
+        self._set_lines(parse_listing(listing, self.name))
+        self.entry = min(self.lines)
         if self.descriptor.get("user_sgpr_kernarg_preload_length"):
             self.entry += _PRELOAD_PROLOGUE_BYTES
-        self.lines = {
-            int(address, 16): _line(text, words.split())
-            for text, address, words in _LINE.findall(listing, label.end())
-        }
-        self._steps: dict[int, Step] = {}
+
+    def _set_lines(self, lines: Listing) -> None:
+        self.lines, self._steps = lines, {}
+        if self.is_strict and (violations := wait_states.scan(lines, self.target)):
+            first = "\n".join(violation.message for violation in violations[:5])
+            raise MissingWait(f"{self.name} has {len(violations)} hazard(s):\n{first}")
+
+    @property
+    def main_loop(self) -> loops.Loop | None:
+        return loops.main_loop(self.lines)
 
     @property
     def opcodes(self) -> Counter:
@@ -72,8 +73,7 @@ class CodeObject:
     def edited(self, edit: Callable[[str], str]) -> "CodeObject":
         """A copy with `edit` applied to each instruction's text, to plant a fault."""
         other = copy.copy(self)
-        other.lines = {at: Line(edit(line.text), line.size) for at, line in self.lines.items()}
-        other._steps = {}
+        other._set_lines({at: Line(edit(line.text), line.size) for at, line in self.lines.items()})
         return other
 
     def step_at(self, address: int) -> Step:
@@ -92,16 +92,17 @@ class CodeObject:
         return step
 
 
-def _line(text: str, words: list[str]) -> Line:
-    if text.startswith(("s_branch", "s_cbranch")):  # Its distance, in place of any label.
-        text = f"{text.split()[0]} {int(words[0], 16) & 0xFFFF}"
-    return Line(text, 4 * len(words))
+@functools.lru_cache(maxsize=256)
+def _objdump(image: bytes, target: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".hsaco") as file:
+        file.write(image)
+        file.flush()
+        sections = "-j", ".text", "-j", ".rodata"
+        return run_tool("llvm-objdump", f"--mcpu={target}", "-D", *sections, file.name).decode()
 
 
-def _kernel_metadata(notes: str, name: str | None) -> dict:
-    document = re.search(r"---\n(.*?)^\.\.\.", notes, re.DOTALL | re.MULTILINE)
-    kernels = yaml.load(document[1], getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    matches = [kernel for kernel in kernels["amdhsa.kernels"] if name in (None, kernel[".name"])]
+def _kernel_metadata(image: bytes, name: str | None) -> dict:
+    matches = [kernel for each, kernel in kernel_metadata(image).items() if name in (None, each)]
     if len(matches) != 1:
         raise LookupError(f"the code object has {len(matches)} kernels that match {name!r}")
     return matches[0]

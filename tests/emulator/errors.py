@@ -14,7 +14,7 @@ class OutOfBounds(Fault):
 
 
 class MissingWait(Fault):
-    """A register was used while its value was still on its way."""
+    """A register or a part of LDS was used while its value was still on its way."""
 
 
 class StaleRead(Fault):

@@ -7,18 +7,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import hazards
+from mxfp4_linear.kernels.runtime.binary import LDS_BYTES
+
 from .assembly import EXEC
 from .caches import Caches
 from .code_object import CodeObject
 from .errors import Fault
 from .instructions import Stop
-from .memory import GlobalMemory, LocalMemory
+from .local_memory import LocalMemory
+from .memory import GlobalMemory
 from .waves import LANE, LANES, SCALAR_REGISTERS, Waves
 
-LDS_BYTES = 160 * 1024
-_MOST_RESIDENT_WORKGROUPS = 96
-_MOST_STEPS_BETWEEN_BARRIERS = 2_000_000
+_MAX_RESIDENT_WORKGROUPS = 96
+_MAX_STEPS_BETWEEN_BARRIERS = 2_000_000
 
 
 @dataclass
@@ -33,6 +34,8 @@ class Counts:
     reads: dict[int, int]
     """Bytes that loads asked for, cached or not, by the host address of the storage."""
     bytes_written: int
+    bank_conflicts: Counter
+    """The cycles that LDS accesses lose to them, summed over waves, by instruction address."""
 
     @property
     def workgroups(self) -> int:
@@ -41,6 +44,10 @@ class Counts:
     @property
     def instructions(self) -> int:
         return self.opcodes.total() - self.opcodes["s_nop"]
+
+    @property
+    def main_loop_bank_conflicts(self) -> int:
+        return sum(self.bank_conflicts[address] for address in self.code.main_loop.addresses)
 
     @property
     def bytes_read(self) -> int:
@@ -55,7 +62,7 @@ class Launch:
         self.code, self.grid, self.threads = code, tuple(grid), threads
         self.lds_bytes = code.descriptor["group_segment_fixed_size"] + dynamic_lds
         self.scratch_bytes = code.descriptor["private_segment_fixed_size"]
-        if self.lds_bytes > LDS_BYTES:
+        if self.lds_bytes > LDS_BYTES[code.target]:
             raise Fault(f"{code.name} asks for {self.lds_bytes} bytes of LDS")
         if threads % LANES or not 0 < threads <= code.metadata[".max_flat_workgroup_size"]:
             raise Fault(f"{code.name} cannot run with {threads} threads a workgroup")
@@ -63,6 +70,7 @@ class Launch:
         self.matrix_scales = np.append(2.0 ** np.arange(-127, 128), scale_255)
         self.memory = GlobalMemory(Caches(math.prod(grid), self.random))
         self.opcodes: Counter = Counter()
+        self.bank_conflicts: Counter = Counter()
 
     def junk(self, shape) -> np.ndarray:
         return self.random.integers(0, 2**32, shape, np.uint32)
@@ -77,7 +85,7 @@ class Launch:
             everything[slice(None) if workgroups is None else workgroups]
         )
         # At least two rounds, so that some workgroups end before others begin.
-        rounds = max(2, math.ceil(len(order) / _MOST_RESIDENT_WORKGROUPS))
+        rounds = max(2, math.ceil(len(order) / _MAX_RESIDENT_WORKGROUPS))
         with np.errstate(all="ignore"):
             for resident in filter(len, np.array_split(order, rounds)):
                 self._run_workgroups(resident, user_sgprs)
@@ -88,6 +96,7 @@ class Launch:
             self.opcodes,
             {address: allocation.bytes_read for address, allocation in storages.items()},
             sum(allocation.bytes_written for allocation in storages.values()),
+            +self.bank_conflicts,
         )
 
     def _argument_segment(self, arguments: bytes) -> np.ndarray:
@@ -143,7 +152,7 @@ class Launch:
         for index, values in enumerate(user_sgprs + system):
             sgprs[index] = values
         sgprs[EXEC : EXEC + 2] = 0xFFFFFFFF
-        return Waves(self, lds, workgroups, vgprs, sgprs)
+        return Waves(self, lds, wave_index, workgroups, vgprs, sgprs)
 
     def _run_workgroups(self, workgroups: np.ndarray, user_sgprs: list[int]) -> None:
         """Each wave runs alone as far as its next barrier, which is what exposes a missing one."""
@@ -166,20 +175,19 @@ class Launch:
                     ready.extend(outcome)
             if any(ended[waves.lds_slots].any() for waves in waiting):
                 raise Fault(f"{self.code.name}: a wave ended while others wait at a barrier")
+            lds.pass_barrier()
             ready = waiting
 
     def _advance(self, waves: Waves):
         """Run to a barrier, to the end, or to a branch that splits the waves in two."""
         count, step_at, opcodes = len(waves), self.code.step_at, self.opcodes
         try:
-            for _ in range(_MOST_STEPS_BETWEEN_BARRIERS):
+            for _ in range(_MAX_STEPS_BETWEEN_BARRIERS):
                 address = waves.address
                 step = step_at(address)
                 waves.address = step.next_address
                 opcodes[step.opcode] += count
                 waves.waits.check(step.uses)
-                if waves.open_hazards or step.opens:
-                    waves.open_hazards = hazards.advance(waves.open_hazards, step)
                 outcome = step.run(waves)
                 if step.queue:
                     waves.waits.issue(step.queue, step.fills, land=outcome)

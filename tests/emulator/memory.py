@@ -1,4 +1,4 @@
-"""Global memory and LDS, with their bounds."""
+"""Global memory, with its bounds."""
 
 from dataclasses import dataclass
 
@@ -105,19 +105,3 @@ class GlobalMemory:
 
 def _words(offsets: np.ndarray, size: int) -> np.ndarray:
     return (offsets >> 2)[:, None] + np.arange(max(size // 4, 1))
-
-
-class LocalMemory:
-    """The LDS of each workgroup that is resident. It starts as 0xFF, a NaN in every format."""
-
-    def __init__(self, workgroups: int, size: int):
-        self.size = size
-        self.data = np.full(workgroups * size, 0xFF, np.uint8)
-
-    def locate(self, waves, addresses: np.ndarray, size: int) -> np.ndarray:
-        """Where the active lanes' addresses lie in `data`."""
-        addresses = waves.every_lane(addresses)
-        end = int(addresses.max(where=waves.all_active or waves.active, initial=0)) + size
-        if end > self.size and waves.active.any():
-            raise OutOfBounds(f"it reaches byte {end} of LDS, which has {self.size}")
-        return (addresses + waves.lds_slots[:, None] * self.size)[waves.active]

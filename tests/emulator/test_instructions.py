@@ -150,30 +150,6 @@ def test_a_conversion_to_fp4_needs_a_wait_state():
         run_lanewise(f'({{ u32 r; asm("{code}" : "=v"(r) : "v"(a)); r; }})', torch.ones(64))
 
 
-PRODUCT = "v_mfma_f32_16x16x32_bf16 v[20:23], v[24:27], v[24:27], v[28:31]"
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "wait_states"),
-    [
-        ("v_cvt_scalef32_pk_bf16_fp4 v24, %1, 1.0", PRODUCT, 2),
-        (PRODUCT, "v_cvt_scalef32_pk_bf16_fp4 v28, %1, 1.0", 3),
-        (PRODUCT, "v_cvt_scalef32_pk_bf16_fp4 v20, %1, 1.0", 7),
-    ],
-    ids=["operand", "addend", "result"],
-)
-def test_conversions_keep_their_distance_from_matrix_instructions(first, second, wait_states):
-    def run(idle):
-        code = f"{first}\\ns_nop {idle - 1}\\n{second}\\nv_mov_b32 %0, 0"
-        clobbers = ", ".join(f'"v{index}"' for index in range(20, 32))
-        statement = f'asm volatile("{code}" : "=v"(r) : "v"(a) : {clobbers})'
-        run_lanewise(f"({{ u32 r; {statement}; r; }})", torch.ones(64))
-
-    run(wait_states)
-    with pytest.raises(MissingWait, match="1 wait state"):
-        run(wait_states - 1)
-
-
 def dpp(control, row_mask=15):
     return f"__builtin_amdgcn_update_dpp(-1, a, {control}, {row_mask}, 15, false)"
 
@@ -197,3 +173,10 @@ LANE_MOVES = {
 def test_values_move_between_lanes(expression):
     moved = run_lanewise(expression, torch.arange(64, dtype=torch.int32))
     assert moved.tolist() == [LANE_MOVES[expression](lane) for lane in range(64)]
+
+
+def test_a_fused_multiply_add_rounds_once():
+    """The exact sum lies so near a tie that float64 would round it onto the tie."""
+    expression = "as(u32, __builtin_fmaf(as(float, 0xb37ffffe), as(float, a), as(float, a)))"
+    values = torch.full((64,), 0x3F000001, dtype=torch.int32)
+    assert torch.equal(run_lanewise(expression, values), values)

@@ -9,9 +9,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from mxfp4_linear.kernels.runtime.binary import LDS_BYTES
+
 from .code_object import CodeObject
 from .device import current_device
-from .launch import LDS_BYTES
 from .waves import LANES
 
 # Triton keeps compiled kernels by device index. This one is no real device's.
@@ -22,7 +23,11 @@ _SCRATCH_POINTERS = [0, 0]  # Triton appends two to every kernel's arguments.
 
 class _Utils:
     def get_device_properties(self, device):
-        return {"max_shared_mem": LDS_BYTES, "multiprocessor_count": 256, "warpSize": LANES}
+        return {
+            "max_shared_mem": LDS_BYTES["gfx950"],
+            "multiprocessor_count": 256,
+            "warpSize": LANES,
+        }
 
     def load_binary(self, name, image, shared, device):
         code = CodeObject(image, name)

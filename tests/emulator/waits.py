@@ -60,7 +60,7 @@ class Waits:
     def land_lds_writes(self) -> None:
         """LDS serves a wave in order: its reads see its own writes with no wait."""
         for entry in self.queues[Queue.LDS]:
-            if entry.land:
+            if entry.land and not entry.fills:
                 entry.land()
 
     def _retire(self, queue: Queue, keep: int) -> None:

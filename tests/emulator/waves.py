@@ -38,9 +38,11 @@ def _constant(value: int | float, bits: int) -> np.ndarray:
 class Waves:
     """Scalar values are arrays [wave]; vector values are, or broadcast to, [wave, lane]."""
 
-    def __init__(self, launch, lds, workgroups: np.ndarray, vgprs: np.ndarray, sgprs: np.ndarray):
+    def __init__(self, launch, lds, index: int, workgroups: np.ndarray, vgprs, sgprs):
         self.launch = launch
         self.lds = lds
+        self.index = index
+        """Which wave of its workgroup each is."""
         self.workgroups = workgroups
         """Each wave's workgroup, as its index in the launch."""
         self.lds_slots = np.arange(len(workgroups))
@@ -52,7 +54,6 @@ class Waves:
         self.scratch = np.full((len(workgroups), LANES, launch.scratch_bytes), 0xFF, np.uint8)
         self.address = launch.code.entry
         self.waits = Waits()
-        self.open_hazards: tuple = ()
         self._exec_changed()
 
     def __len__(self) -> int:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..assembly import named_register
-from .registry import Step, Stop, instruction
+from .registry import Stop, instruction
 from .scalar import BITWISE
 
 _EXEC, _VCC = named_register("exec"), named_register("vcc")
@@ -18,12 +18,7 @@ _CONDITIONS = {
 }
 
 
-@instruction("s_nop")
-def _idle(parsed):
-    return Step(lambda waves: None, wait_states=parsed.operands[0].value + 1)
-
-
-@instruction("s_setprio", "s_sleep", outcome=None)
+@instruction("s_nop", "s_setprio", "s_sleep", outcome=None)
 @instruction("s_barrier", outcome=Stop.BARRIER)
 def _no_effect(parsed, outcome):
     return lambda waves: outcome

@@ -10,7 +10,15 @@ from .registry import instruction
 
 
 def fused_multiply_add(x, y, z):
-    return (x.astype(np.float64) * y + z).astype(z.dtype)
+    """The product is exact in float64. The sum is rounded to odd, so only the last cast rounds."""
+    product = x.astype(np.float64) * y
+    total = product + z
+    addend = total - product
+    error = (product - (total - addend)) + (z - addend)
+    is_cut = (np.abs(error) > 0) & (total.view(np.int64) & 1 == 0)
+    if is_cut.any():
+        total = np.where(is_cut, np.nextafter(total, np.copysign(np.inf, error)), total)
+    return total.astype(z.dtype)
 
 
 def _both(name: str) -> str:

@@ -7,9 +7,8 @@ its result does not depend on them.
 
 import numpy as np
 
-from ..hazards import Hazard
 from .lanewise import destination_writer, source_reader, to_bfloat16, to_bits
-from .registry import Step, instruction
+from .registry import instruction
 
 _MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 FP4_VALUES = np.concatenate([_MAGNITUDES, -_MAGNITUDES])
@@ -39,7 +38,7 @@ def _nearest_code(magnitudes: np.ndarray) -> np.ndarray:
 
 @instruction(*(f"v_cvt_scalef32_pk_fp4_{kind}" for kind in _SMALLEST_NORMAL))
 def _to_fp4(parsed):
-    destination, *sources, scale = parsed.operands
+    *sources, scale = parsed.operands[1:]
     kind = parsed.opcode.rsplit("_", 1)[1]
     if kind == "f32":
         readers = [source_reader(source, kind) for source in sources]
@@ -60,9 +59,7 @@ def _to_fp4(parsed):
         low, high = (convert(waves, read(waves), *scales) for read in readers)
         write(waves, low | high << 4)
 
-    # LLVM idles after a write to bytes 1 to 3, and not after one to byte 0.
-    hazards = [Hazard.CONVERTED_OPERAND] + [Hazard.PARTIAL_WRITE] * any(op_sel[2:])
-    return Step(run, opens=dict.fromkeys(hazards, destination.registers))
+    return run
 
 
 @instruction(*(f"v_cvt_scalef32_pk_{kind}_fp4" for kind in _SMALLEST_NORMAL))
@@ -85,4 +82,4 @@ def _from_fp4(parsed):
         low, high = (convert(waves, codes, *scales) for codes in (byte & 15, byte >> 4))
         waves.set_vector(destination, low | high.astype(np.uint64) << width)
 
-    return Step(run, opens={Hazard.CONVERTED_OPERAND: destination.registers})
+    return run

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 
 from ..errors import Unsupported
-from ..hazards import Hazard
 from .fp4 import junk_where
 from .lanewise import destination_writer, source_reader
-from .registry import Step, instruction
+from .registry import instruction
 
 FP8_VALUES = {
     target: torch.arange(256, dtype=torch.uint8).view(dtype).float().numpy()
@@ -36,7 +35,7 @@ def _from_fp8(parsed):
 
 @instruction("v_cvt_pk_fp8_f32")
 def _to_fp8(parsed):
-    destination, *sources = parsed.operands
+    sources = parsed.operands[1:]
     readers = [source_reader(source, "f32") for source in sources]
     write = destination_writer(parsed, kept_field=f"WORD_{parsed.take('op_sel', [0])[-1]}")
 
@@ -52,4 +51,4 @@ def _to_fp8(parsed):
         low, high = (convert(waves, read(waves)) for read in readers)
         write(waves, low | high << 8)
 
-    return Step(run, opens={Hazard.CONVERTED_OPERAND: destination.registers})
+    return run

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..errors import Fault
+from ..local_memory import bank_conflicts
 from ..memory import gather, scatter
 from ..waits import Queue
 from ..waves import LANE
@@ -27,20 +28,31 @@ def _layout(parsed) -> tuple[Transfer, list[int]]:
     return transfer, [stride * parsed.take(f"offset{index}", 0) for index in (0, 1)]
 
 
-def _read_bytes(waves, address, offset: int, size: int) -> np.ndarray:
+def _locate(waves, parsed, address, offset: int, size: int) -> np.ndarray:
+    addresses, is_read = waves.vector(address) + offset, parsed.opcode.startswith("ds_read")
+    places = waves.lds.locate(waves, addresses, size)
+    waves.launch.bank_conflicts[parsed.address] += bank_conflicts(waves, addresses, size, is_read)
+    return places
+
+
+def _read_bytes(waves, parsed, offsets: list[int], size: int):
+    """Return the bytes of each lane, and what ends the read."""
     waves.waits.land_lds_writes()
-    places = waves.lds.locate(waves, waves.vector(address) + offset, size)
-    return spread(waves.active, gather(waves.lds.data, places, size))
+    places = [_locate(waves, parsed, parsed.operands[1], offset, size) for offset in offsets]
+    parts = [spread(waves.active, gather(waves.lds.data, each, size)) for each in places]
+    retire = waves.lds.start_read(waves, np.concatenate(places), size)
+    return np.concatenate(parts, axis=-1), retire
 
 
 @instruction(*(f"ds_read{form}" for form in _FORMS))
 def _read(parsed):
-    destination, address = parsed.operands
+    destination = parsed.operands[0]
     transfer, offsets = _layout(parsed)
 
     def run(waves):
-        parts = [_read_bytes(waves, address, offset, transfer.size) for offset in offsets]
-        transfer.finish_load(waves, destination, np.concatenate(parts, axis=-1))
+        data, retire = _read_bytes(waves, parsed, offsets, transfer.size)
+        transfer.finish_load(waves, destination, data)
+        return retire
 
     return Step(run, Queue.LDS, destination)
 
@@ -53,11 +65,13 @@ def _write(parsed):
     def run(waves):
         writes = [
             (
-                waves.lds.locate(waves, waves.vector(address) + offset, transfer.size),
+                _locate(waves, parsed, address, offset, transfer.size),
                 transfer.to_store(waves, source)[waves.active],
             )
             for offset, source in zip(offsets, sources, strict=True)
         ]
+        for places, _ in writes:
+            waves.lds.check_write(waves, places, transfer.size, is_in_order=True)
 
         def land():
             for places, data in writes:
@@ -72,7 +86,7 @@ def _write(parsed):
 @instruction("ds_read_b64_tr_b16", element=np.uint16)
 def _read_transposed(parsed, element):
     """Each row of 16 lanes reads a matrix of 16 columns, and each lane keeps one column."""
-    destination, address = parsed.operands
+    destination = parsed.operands[0]
     offset = parsed.take("offset", 0)
     count = 8 // np.dtype(element).itemsize
     lanes = ((LANE & ~15) + (LANE & 15) // count)[:, None] + 16 // count * np.arange(count)
@@ -81,7 +95,8 @@ def _read_transposed(parsed, element):
     def run(waves):
         if not waves.all_active:
             raise Fault("a transposing read ran with some lanes switched off")
-        elements = _read_bytes(waves, address, offset, 8).view(element)
-        waves.set_lane_bytes(destination, elements[:, lanes, positions])
+        data, retire = _read_bytes(waves, parsed, [offset], 8)
+        waves.set_lane_bytes(destination, data.view(element)[:, lanes, positions])
+        return retire
 
     return Step(run, Queue.LDS, destination)

@@ -15,12 +15,11 @@ import numpy as np
 
 from ..assembly import Kind
 from ..errors import Fault, Unsupported
-from ..hazards import Hazard
 from ..waves import LANES
 from .fp4 import FP4_VALUES
 from .fp8 import FP8_VALUES
 from .lanewise import from_bfloat16
-from .registry import Step, instruction
+from .registry import instruction
 
 _SMALL_FORMATS = {0: "fp8", 4: "fp4"}
 _BYTE = np.arange(256)
@@ -97,8 +96,4 @@ def _multiply(parsed):
         total = by_register.reshape(-1, len(waves), LANES) + before.view(np.float32)
         waves.vgprs[destination.span] = total.astype(np.float32).view(np.uint32)
 
-    opens = {
-        Hazard.ADDEND_OVERWRITTEN: addend.registers,
-        Hazard.SUM_OVERWRITTEN: destination.registers,
-    }
-    return Step(run, opens=opens)
+    return run

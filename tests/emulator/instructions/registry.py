@@ -1,12 +1,11 @@
 """From an opcode to the function that executes it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from ..assembly import Instruction, Operand
 from ..errors import Unsupported
-from ..hazards import Hazard
 from ..waits import Queue
 
 
@@ -24,9 +23,6 @@ class Step:
     queue: Queue | None = None
     destination: Operand | None = None
     """The operand that the queue fills later."""
-    opens: dict[Hazard, frozenset] = field(default_factory=dict)
-    """The registers that later instructions must keep their distance from."""
-    wait_states: int = 1
     uses: frozenset = frozenset()
     fills: frozenset = frozenset()
     opcode: str = ""

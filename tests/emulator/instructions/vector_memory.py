@@ -100,6 +100,7 @@ def _load(parsed):
     transfer = _TRANSFERS[parsed.opcode.replace("_lds", "").split("_", 2)[2]]
     (address, _), device_scope = _address(parsed, has_data=False), _device_scope(parsed)
     destination = parsed.operands[0]
+    m0_mask = 0x3FFFC if parsed.opcode.startswith("global") else 0x3FFFF
 
     def to_registers(waves):
         data = _load_bytes(waves, address, transfer.size, device_scope)
@@ -108,9 +109,10 @@ def _load(parsed):
     def to_lds(waves):
         """The data may land at any time before the wait, so until then that LDS holds junk."""
         data = _load_bytes(waves, address, transfer.size, device_scope)[waves.active]
-        start = (waves.sgprs[M0, :, None] & 0x3FFFF).astype(np.int64) + address.offset
+        start = (waves.sgprs[M0, :, None] & m0_mask).astype(np.int64) + address.offset
         stride = 4 if transfer.size == 4 else 16
         places = waves.lds.locate(waves, start + stride * LANE, transfer.size)
+        waves.lds.check_write(waves, places, transfer.size, is_in_order=False)
         scatter(waves.lds.data, places, np.full_like(data, 0xFF))
         return lambda: scatter(waves.lds.data, places, data)
 

@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 
 from mxfp4_linear import MXFP4Linear
 from mxfp4_linear.cli import build_app
+from mxfp4_linear.diagnostics.isa import disassembly
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.kernels import triton as backend
 from mxfp4_linear.kernels.hardware import MI355X
@@ -78,6 +79,20 @@ def test_each_launch_gets_a_file_of_its_own(tmp_path, options, first_line, kerne
     assert printed.startswith(first_line)
     assert re.findall(r"/mxfp4_(\w+)-\S+\.hsaco", printed) == kernels
     assert len({path.read_bytes() for path in tmp_path.iterdir()}) == len(kernels)
+
+
+def test_it_counts_the_main_loop(tmp_path):
+    printed = run("--backend triton --scheme w4a4 --shape 256x4096x4096", tmp_path)
+    assert printed.count("hazards    all padded") == 2 and "none with an MFMA" in printed
+    # A step of a 64 x 64 x 256 tile loads 128 rows of 136 bytes for 32 MFMAs.
+    assert re.search(r"per MFMA   \d\.\d\d other instructions.*\n +544 bytes loaded", printed)
+
+
+def test_without_a_disassembler_it_still_builds_and_says_what_is_missing(tmp_path, monkeypatch):
+    monkeypatch.setattr(disassembly, "_OBJDUMPS", ())
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    printed = run("--backend triton --scheme w4a4 --shape 256x4096x4096", tmp_path)
+    assert "not counted: it needs ROCm's llvm-objdump" in printed and "registers" in printed
 
 
 @pytest.mark.parametrize("shape", [(16, 2112, 7168), (256, 3072, 1536)], ids=str)
