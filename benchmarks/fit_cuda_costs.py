@@ -19,13 +19,13 @@ from pathlib import Path
 import torch
 import typer
 
-from mxfp4_linear.bench import timing
 from mxfp4_linear.kernels import cuda, reference
 from mxfp4_linear.kernels.cuda import cost, fitted
 from mxfp4_linear.kernels.cuda.programs import programs_for
 from mxfp4_linear.kernels.dispatch.tuning import Choice
 from mxfp4_linear.kernels.hardware import H100
 from mxfp4_linear.kernels.problem import Fused, Problem, Routing
+from mxfp4_linear.kernels.runtime import timing
 from mxfp4_linear.kernels.runtime.nvidia import nvrtc
 from mxfp4_linear.operation import ACTIVATIONS, SCHEMES, Operation
 from mxfp4_linear.weights.packed import PackedWeight

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from mxfp4_linear.bench import timing
 from mxfp4_linear.bench.contenders import TRITON_KERNELS, Contender
 from mxfp4_linear.bench.shapes import AnyShape
 from mxfp4_linear.bench.workloads import Call, Workload, workload_for
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.kernels.dispatch.selftest import summarize_error
+from mxfp4_linear.kernels.runtime import timing
 from mxfp4_linear.operation import W4A16, Operation
 
 # Taking turns gives every contender the same clocks and temperature.

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mxfp4_linear.bench import timing
 from mxfp4_linear.intmath import ceil_div
 from mxfp4_linear.kernels.dispatch import planning, selftest
 from mxfp4_linear.kernels.dispatch.choose import BACKENDS, backend_module, plan_of, refusal
 from mxfp4_linear.kernels.dispatch.sample import Sample
 from mxfp4_linear.kernels.hardware import Architecture
 from mxfp4_linear.kernels.problem import Launcher, Plan, Problem, Routing
+from mxfp4_linear.kernels.runtime import timing
 from mxfp4_linear.operation import ACTIVATIONS, Operation, scheme_named
 from mxfp4_linear.weights.checkpoints.served_shapes import ExpertsShape, LayerShape
 from mxfp4_linear.weights.packed import N_MULTIPLE

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from mxfp4_linear.bench import timing
 from mxfp4_linear.bench.shapes import AnyShape, ExpertShape, Shape, StepShape
 from mxfp4_linear.format import dequantize, quantize
 from mxfp4_linear.kernels.reference import activate, effective_input, normalize
+from mxfp4_linear.kernels.runtime import timing
 from mxfp4_linear.operation import Operation
 
 Call = Callable[[], torch.Tensor]

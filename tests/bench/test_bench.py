@@ -10,7 +10,7 @@ import torch
 from typer.testing import CliRunner
 
 from mxfp4_linear import MXFP4Error, dequantize
-from mxfp4_linear.bench import aiter_peer, contenders, ours, results, shapes, timing
+from mxfp4_linear.bench import aiter_peer, contenders, ours, results, shapes
 from mxfp4_linear.bench.contenders import Contender, contenders_for
 from mxfp4_linear.bench.measure import ShapeResult, measure
 from mxfp4_linear.bench.shapes import ExpertShape, Shape, StepShape
@@ -18,6 +18,7 @@ from mxfp4_linear.bench.workloads import ExpertsWorkload
 from mxfp4_linear.cli import build_app
 from mxfp4_linear.kernels import reference
 from mxfp4_linear.kernels.dispatch import execute
+from mxfp4_linear.kernels.runtime import timing
 from mxfp4_linear.operation import ACTIVATIONS, SCHEMES, W4A16, Operation
 from mxfp4_linear.weights import unshuffle_scales, unshuffle_weight
 from tests.emulator import emulate

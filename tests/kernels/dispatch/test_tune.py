@@ -5,13 +5,14 @@ import torch
 from typer.testing import CliRunner
 
 from mxfp4_linear import MXFP4Linear
-from mxfp4_linear.bench import timing, tuner
+from mxfp4_linear.bench import tuner
 from mxfp4_linear.cli import build_app
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.kernels import hip, reference, triton
 from mxfp4_linear.kernels.dispatch import execute, tuning
 from mxfp4_linear.kernels.hardware import CPU, MI355X
 from mxfp4_linear.kernels.problem import Problem, Routing
+from mxfp4_linear.kernels.runtime import timing
 from mxfp4_linear.operation import ACTIVATIONS, W4A4, Operation
 from mxfp4_linear.weights.checkpoints import served_shapes
 from mxfp4_linear.weights.checkpoints.checkpoint import Checkpoint
