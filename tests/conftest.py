@@ -1,9 +1,13 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+# Tests must neither depend on a timing nor add to the developer's tuning file.
+os.environ["MXFP4_LINEAR_AUTOTUNE"] = "off"
 
 
 def pytest_runtest_setup(item):

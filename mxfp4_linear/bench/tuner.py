@@ -2,29 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mxfp4_linear.intmath import ceil_div
 from mxfp4_linear.kernels.dispatch import planning, selftest
-from mxfp4_linear.kernels.dispatch.choose import BACKENDS, backend_module, plan_of, refusal
-from mxfp4_linear.kernels.dispatch.sample import Sample
+from mxfp4_linear.kernels.dispatch.choose import backend_module
+from mxfp4_linear.kernels.dispatch.stopwatch import Stopwatch
 from mxfp4_linear.kernels.hardware import Architecture
-from mxfp4_linear.kernels.problem import Launcher, Plan, Problem, Routing
-from mxfp4_linear.kernels.runtime import timing
+from mxfp4_linear.kernels.problem import Plan, Problem, Routing
 from mxfp4_linear.operation import ACTIVATIONS, Operation, scheme_named
 from mxfp4_linear.weights.checkpoints.served_shapes import ExpertsShape, LayerShape
 from mxfp4_linear.weights.packed import N_MULTIPLE
 
-_LEAST_GAIN = 1.03  # A smaller one may be noise.
 # Compiling takes most of the time, so a backend whose own choice is this far behind gets no more.
 _HOPELESS = 1.5
 _PLANS_WORTH_TIMING = 12  # of each backend
-_MOST_TURNS = 32  # of the routing, each to other experts
-_FEWEST_CALLS = 8  # in a graph, so that its own launch counts for little
 
 
 @dataclass
@@ -71,37 +63,24 @@ class Tuner:
 
     def tune(self, problem: Problem) -> Outcome:
         """A plan wins only if it is right, and clearly faster than the rules' in two timings."""
-        by_rules = planning.plan_by_rules(problem)
-        outcome = Outcome(by_rules, best=by_rules)
-        times, launchers, calls = outcome.microseconds, {}, self._calls(problem)
+        by_rules, stopwatch = planning.plan_by_rules(problem), Stopwatch(problem, self._device)
+        outcome = Outcome(by_rules, by_rules, stopwatch.microseconds)
         for plan in self._plans_to_time(problem, outcome):
             try:
-                launchers[plan] = backend_module(plan.backend).prepare(problem, plan, self._device)
-                selftest.check(problem, launchers[plan], problem.tokens, self._device)
+                launch = backend_module(plan.backend).prepare(problem, plan, self._device)
+                selftest.check(problem, launch, problem.tokens, self._device)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # A compiler or a foreign library may raise anything.
                 outcome.failures[plan] = selftest.summarize_error(error)
             else:
-                times[plan] = _time(launchers[plan], calls)
-
-        fastest = min(times, key=times.__getitem__, default=by_rules)
-        if by_rules in times and times[by_rules] > _LEAST_GAIN * times[fastest]:
-            for plan in (by_rules, fastest):  # The least of many timings is biased low.
-                times[plan] = _time(launchers[plan], calls)
-        if by_rules not in times or times[by_rules] > _LEAST_GAIN * times[fastest]:
-            outcome.best = fastest
+                stopwatch.time(plan, launch)
+        outcome.best = stopwatch.winner(by_rules)
         return outcome
 
     def _plans_to_time(self, problem: Problem, outcome: Outcome) -> Iterator[Plan]:
         """Each backend's own choice, and then the other candidates of those that came close."""
-        names = [
-            name
-            for name in BACKENDS
-            if name != "reference" or outcome.by_rules.backend == name
-            if not planning.obstacle(name, problem.architecture) and not refusal(name, problem)
-        ]
-        choices = [plan_of(name, problem) for name in names]
+        choices = dict.fromkeys([outcome.by_rules, *planning.first_choices(problem)])
         yield from choices
         times = outcome.microseconds
         limit = _HOPELESS * min(times.values(), default=0)
@@ -109,31 +88,3 @@ class Tuner:
             if times.get(choice, 0) <= limit:
                 others = backend_module(choice.backend).candidates(problem)[:_PLANS_WORTH_TIMING]
                 yield from (plan for plan in others if plan != choice)
-
-    def _calls(self, problem: Problem) -> list[tuple[Any, ...]]:
-        """The arguments of each call in a timed graph."""
-        sample = Sample.draw(problem, problem.tokens, self._device)
-        x = sample.x.normal_(generator=torch.Generator(self._device).manual_seed(0))
-        tensors = [each for each in tree_leaves(sample.operands) if isinstance(each, torch.Tensor)]
-        size = sum(each.nbytes for each in tensors if each.dtype == torch.uint8)
-        copies = timing.copies_to_cover_cache(size, self._device)
-        calls = [
-            (x, *tree_map_only(torch.Tensor, _own_weights, sample.operands)) for _ in range(copies)
-        ]
-        if problem.routing:  # A few tokens read few experts, so each call must choose others.
-            experts, (index, factors) = problem.routing.experts, sample.routing
-            turns = min(ceil_div(experts, index.numel()), _MOST_TURNS)
-            calls = [
-                (x, call[1], (index + turn * index.numel()) % experts, factors)
-                for turn in range(turns)
-                for call in calls
-            ]
-        return calls * ceil_div(_FEWEST_CALLS, len(calls))
-
-
-def _own_weights(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone() if tensor.dtype == torch.uint8 else tensor
-
-
-def _time(launch: Launcher, calls: list[tuple[Any, ...]]) -> float:
-    return timing.microseconds_per_call([partial(launch, *call) for call in calls])

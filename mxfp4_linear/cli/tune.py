@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from enum import StrEnum
+from statistics import geometric_mean
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,7 +12,10 @@ from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.operation import scheme_named
 
 if TYPE_CHECKING:
+    import torch
+
     from mxfp4_linear.bench.tuner import Outcome
+    from mxfp4_linear.kernels.problem import Problem
 
 _NEEDS_GPU = "tuning times kernels on the card that will serve the model, so run it there"
 
@@ -88,14 +92,46 @@ def tune(
         for problem in problems:
             outcome = tuner.tune(problem)
             _report(describe(problem), outcome, width)
-            choice = None if outcome.best == outcome.by_rules else tuning.Choice.of(outcome.best)
+            has_won = outcome.best != outcome.by_rules
+            choice = tuning.Choice.of(outcome.best) if has_won else tuning.RULES
             # Saved as it goes, so that an interrupted run keeps what it found.
             tuning.update(architecture, {tuning.Key.of(problem): choice})
-            winners += choice is not None
+            winners += has_won
+        execute.forget_launchers()
+        for kind in kinds:
+            if kind.routing:
+                _choose_owner(kind, target)
     typer.echo(
         f"\n{winners} of {len(problems)} cases have a faster plan than the rules'. "
         f"Saved in {tuning.path_for(architecture)}."
     )
+
+
+def _choose_owner(block: "Problem", device: "torch.device") -> None:
+    """Time a block of experts beside aiter's, and store who should run it in an engine."""
+    from mxfp4_linear.bench import engine_experts
+    from mxfp4_linear.kernels.dispatch import tuning
+    from mxfp4_linear.kernels.dispatch.stopwatch import MIN_GAIN
+
+    if not engine_experts.has_aiter(block):
+        return
+    if (peer := engine_experts.peer_of(block)) is None:
+        typer.echo("\nThese experts are not timed beside aiter's, so the engine's default holds.")
+        return
+    typer.echo(f"\n{'experts':32}{'ours, us':>10}{'aiter, us':>10}")
+    speedups = []
+    for result in engine_experts.timings(block, peer, device):
+        for name, cause in result.failures.items():
+            warn(f"{result.shape}: {name} failed, so the engine's default holds: {cause}")
+        if result.failures:
+            return
+        ours, theirs = (result.microseconds[name] for name in (engine_experts.OURS, peer.name))
+        typer.echo(f"{result.shape!s:32}{ours:10.2f}{theirs:10.2f}")
+        speedups.append(theirs / ours)
+    speedup = geometric_mean(speedups)
+    owner, runner = (tuning.OURS, "ours") if speedup > MIN_GAIN else (tuning.ENGINE, "aiter's")
+    tuning.update(block.architecture, {tuning.Key.of(replace(block, tokens=0)): owner})
+    typer.echo(f"Ours have {speedup:.2f} times aiter's speed, so an engine will run {runner}.")
 
 
 def _report(case: str, outcome: "Outcome", width: int) -> None:

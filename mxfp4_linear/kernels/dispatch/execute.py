@@ -107,7 +107,7 @@ def launcher_for(
     launcher = _launchers.get(key)
     if launcher is None:
         problem = problem_for(tokens, dtype, weight, bias, operation, routing)
-        with _current(device):
+        with current(device):
             launcher = _launchers[key] = planning.prepare(problem, device)
     return launcher
 
@@ -168,5 +168,5 @@ def _aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _current(device: torch.device) -> AbstractContextManager[object]:
+def current(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

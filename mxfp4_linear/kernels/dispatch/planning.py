@@ -4,6 +4,7 @@ import functools
 import os
 import warnings
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -71,9 +72,25 @@ def obstacle(backend: str, architecture: Architecture) -> str | None:
     return backend_module(backend).missing(architecture) or guard.failure_of(backend)
 
 
-def prepare(problem: Problem, device: torch.device) -> Launcher:
+def first_choices(problem: Problem) -> list[Plan]:
+    """The own choice of each backend that has kernels for the problem, and works here."""
+    return [
+        plan_of(name, problem)
+        for name in BACKENDS
+        if name != "reference"
+        if not obstacle(name, problem.architecture) and not refusal(name, problem)
+    ]
+
+
+def ours_beat_the_engines(experts: Problem) -> bool | None:
+    """Whether `tune` found our kernels for this block faster than aiter's, if it has timed both."""
+    choice = _stored_choice(replace(experts, tokens=0))
+    return choice == tuning.OURS if choice in (tuning.OURS, tuning.ENGINE) else None
+
+
+def prepare(problem: Problem, device: torch.device, plan: Plan | None = None) -> Launcher:
     """Prepare the first plan that the guard lets pass."""
-    plan, rejected = plan_for(problem), []
+    plan, rejected = plan or plan_for(problem), []
     while True:
         try:
             return guard.prepare(problem, plan, device)
@@ -111,14 +128,20 @@ def _any_other_kernel(problem: Problem, without: Collection[str]) -> Plan:
     )
 
 
-def _tuned_plan(problem: Problem) -> Plan | None:
+def _stored_choice(problem: Problem) -> tuning.Choice | None:
     if not (problem.architecture.is_amd or problem.architecture.is_nvidia):
         return None
     path = tuning.path_for(problem.architecture)
-    choice = _tuning_table(problem.architecture, path).get(tuning.Key.of(problem))
-    plan = accepted_plan(problem, choice) if choice else None
+    return _tuning_table(problem.architecture, path).get(tuning.Key.of(problem))
+
+
+def _tuned_plan(problem: Problem) -> Plan | None:
+    choice = _stored_choice(problem)
+    if choice is None or choice == tuning.RULES:
+        return None
+    plan, path = accepted_plan(problem, choice), tuning.path_for(problem.architecture)
     # Plans are tuned on ordinary scales, and a layer with others may need another kernel.
-    if choice and plan is None and problem.spread == ScaleSpread.FITS_FLOAT8:
+    if plan is None and problem.spread == ScaleSpread.FITS_FLOAT8:
         _warn(
             f"the tuning file {path} names plans that this release does not offer, so the rules "
             "choose those; run `mxfp4-linear tune` again"

@@ -1,4 +1,4 @@
-"""The tuning file: plans that `mxfp4-linear tune` found faster than the rules' own.
+"""The tuning file: what `mxfp4-linear tune` or a warm-up found fastest on this card.
 
 A stored plan is used only if its backend accepts it for that problem today, so no file can make a
 kernel run outside its limits.
@@ -73,6 +73,10 @@ class Choice:
         return kind(**self.plan)
 
 
+RULES = Choice("rules", "", {})  # it was timed, and the rules' own plan stays
+# Who should run a block of experts in an engine. Such an entry has 0 tokens.
+OURS, ENGINE = Choice("ours", "", {}), Choice("engine", "", {})
+
 Table = Mapping[Key, Choice]
 _ENTRY_TYPES = {**Key.__annotations__, "backend": str, "kernel": str, "plan": dict}
 _DEVICE_TYPES = {"name": str, "compute_units": int}
@@ -94,8 +98,7 @@ def read(architecture: Architecture) -> Table:
 
 def update(architecture: Architecture, changes: Mapping[Key, Choice | None]) -> None:
     """Add plans, or with None remove them. A file that cannot be read is never overwritten."""
-    path = Path(os.path.realpath(path_for(architecture)))
-    with _writing(path):
+    with locked(architecture, "lock") as path:
         merged = {**(_read_file(path, architecture) if path.exists() else {}), **changes}
         entries = [_line(key, choice) for key in sorted(merged) if (choice := merged[key])]
         # One plan on each line, so that a person can read the file and compare two of them.
@@ -117,11 +120,13 @@ def _line(key: Key, choice: Choice) -> str:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def locked(architecture: Architecture, purpose: str) -> Iterator[Path]:
+    """Yield the file's path, while no other process holds it for the same purpose."""
+    path = Path(os.path.realpath(path_for(architecture)))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{path}.lock"):
-            yield
+        with FileLock(f"{path}.{purpose}"):
+            yield path
     except OSError as error:
         raise MXFP4Error(
             f"cannot write the tuning file {path} ({error.strerror}); "

@@ -7,7 +7,7 @@ import torch
 
 from mxfp4_linear.kernels.cuda.plans import CudaPlan
 from mxfp4_linear.kernels.cuda.programs import compile_in_parallel, programs_for
-from mxfp4_linear.kernels.dispatch import execute, planning
+from mxfp4_linear.kernels.dispatch import autotune, execute, planning
 from mxfp4_linear.kernels.problem import TOKEN_BUCKETS, Plan, Routing, token_bucket
 from mxfp4_linear.operation import Operation
 from mxfp4_linear.weights.packed import PackedWeight
@@ -31,7 +31,10 @@ class CallSettings(NamedTuple):
 
 
 def prepare_all(layers: Iterable[CallSettings], max_tokens: int) -> list[Plan]:
-    """Return the plans that calls of up to `max_tokens` will use."""
+    """Return the plans that calls of up to `max_tokens` will use.
+
+    On a card that the rules were not measured on, this first times the backends.
+    """
     buckets = [bucket for bucket in TOKEN_BUCKETS if bucket <= token_bucket(max_tokens)]
     kinds = (CallSettings(*each) for each in layers)
     calls = [
@@ -48,6 +51,10 @@ def prepare_all(layers: Iterable[CallSettings], max_tokens: int) -> list[Plan]:
         if isinstance(plan := planning.plan_for(problem), CudaPlan)
         for program in programs_for(problem, plan)
     )
+    for device in dict.fromkeys(call[2].codes.device for call in calls):
+        own = [call for call in calls if call[2].codes.device == device]
+        with execute.current(device):
+            autotune.tune_new((execute.problem_for(*call) for call in own), device)
     for call in calls:
         execute.launcher_for(*call)
     return [planning.plan_for(problem) for problem in problems]  # the guard may have changed them

@@ -145,22 +145,114 @@ def test_a_wrong_triton_kernel_gives_way_to_any_other(layer, wrong_triton, monke
     assert re.search("hip backend, not triton: .*outputs are wrong", warning)
 
 
-def out_of_memory(*arguments):
-    raise torch.OutOfMemoryError
+class Capture:
+    """Stands in for torch's graph, which a CPU lacks."""
+
+    current = None
+
+    def __enter__(self):
+        Capture.current, self.is_replayable = self, True
+        return self
+
+    def __exit__(self, *_):
+        self.capture_end()
+
+    def capture_end(self):
+        Capture.current = None
+
+    def reset(self):
+        self.is_replayable = False
 
 
-@pytest.mark.parametrize(
-    "obstacle", [(guard, "_is_capturing", lambda device: True), (selftest, "check", out_of_memory)]
-)
-def test_of_kernels_that_cannot_be_checked_only_triton_runs_and_none_is_blamed(
-    layer, mi355x, obstacle
-):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(*obstacle)
-        step_down, unchecked = warnings_of_right_calls(layer, 3)
-    assert "not hip" in step_down and "triton unchecked" in unchecked and "warm_up" in unchecked
+@pytest.fixture
+def checks(monkeypatch):
+    """The problems that are checked, none of them inside a capture."""
+    problems, check = [], selftest.check
+
+    def recording(problem, *rest):
+        assert Capture.current is None
+        problems.append(problem)
+        check(problem, *rest)
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Capture)
+    monkeypatch.setattr(guard, "_is_capturing", lambda device: Capture.current is not None)
+    monkeypatch.setattr(selftest, "check", recording)
+    return problems
+
+
+def test_in_a_capture_triton_serves_and_is_checked_as_the_capture_ends(layer, mi355x, checks):
+    unwrapped = Capture.capture_end
+    with Capture() as graph:
+        (step_down,) = warnings_of_right_calls(layer, 3, 3)
+    assert "not hip" in step_down and "warm_up" in step_down
+    assert len(checks) == 1 and graph.is_replayable and Capture.capture_end is unwrapped
     # The same call keeps its kernel, and so its bits, while another size gets hip.
-    assert warnings_of_right_calls(layer, 3) == []
+    assert warnings_of_right_calls(layer, 3) == [] and len(checks) == 1
     assert "mxfp4_linear" not in {launch.code.name for launch in mi355x.launches}
     assert warnings_of_right_calls(layer, 1) == []
     assert mi355x.launches[-1].code.name == "mxfp4_linear"
+
+
+@pytest.mark.filterwarnings("ignore::mxfp4_linear.errors.FallbackWarning")
+def test_a_graph_that_captured_a_wrong_kernel_cannot_be_replayed(layer, wrong_triton, checks):
+    x = oracle.random_input(3, K)
+    for _ in range(2):
+        with pytest.raises(MXFP4Error, match="outputs are wrong"), Capture() as graph:
+            layer(x)
+        assert not graph.is_replayable
+    with pytest.raises(MXFP4Error, match="outputs are wrong"):
+        layer(x)
+
+
+def with_room_for(monkeypatch, rows):
+    def short_of_memory(problem, *rest):
+        if problem.n > rows:
+            raise torch.OutOfMemoryError
+        check(problem, *rest)
+
+    check = selftest.check
+    monkeypatch.setattr(guard, "_SMALL_N", N // 2)
+    monkeypatch.setattr(selftest, "check", short_of_memory)
+
+
+def test_short_of_memory_triton_is_checked_on_a_smaller_layer(layer, checks, monkeypatch):
+    with_room_for(monkeypatch, N // 2)
+    step_down, smaller = warnings_of_right_calls(layer, 3)
+    assert "not hip" in step_down and "smaller layer" in smaller and "warm_up" in smaller
+    assert [problem.n for problem in checks] == [N // 2] and not guard.failure_of("hip")
+
+
+@pytest.mark.filterwarnings("ignore::mxfp4_linear.errors.FallbackWarning")
+def test_with_no_memory_for_any_check_nothing_serves(layer, monkeypatch):
+    with_room_for(monkeypatch, 0)
+    with pytest.raises(MXFP4Error, match=r"too little free memory.*warm_up"):
+        layer(oracle.random_input(3, K))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_right", [True, False])
+def test_a_real_capture_ends_with_the_check(monkeypatch, is_right):
+    def prepare(problem, plan, device):
+        launch = real_prepare(problem, plan, device)
+        return launch if is_right else lambda *operands: 2 * launch(*operands)
+
+    real_prepare, x = triton.prepare, oracle.random_input(3, K).cuda()
+    monkeypatch.setenv(execute.BACKEND_VARIABLE, "triton")
+    monkeypatch.setattr(triton, "prepare", prepare)
+    monkeypatch.setattr(guard, "_is_guarded", lambda *_: True)
+    monkeypatch.setattr(guard, "_failures", {})
+    execute.forget_launchers()
+    layer, graph = MXFP4Linear.from_packed(*WEIGHT, scheme="w4a4").cuda(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
+        graph.capture_begin()
+        y = layer(x)
+        if is_right:
+            graph.capture_end()
+            graph.replay()
+            assert torch.equal(y, layer(x))
+        else:
+            with pytest.raises(MXFP4Error, match="outputs are wrong"):
+                graph.capture_end()
+            with pytest.raises(RuntimeError):
+                graph.replay()

@@ -10,6 +10,7 @@ from mxfp4_linear.cli import build_app
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.kernels import hip, reference, triton
 from mxfp4_linear.kernels.dispatch import execute, tuning
+from mxfp4_linear.kernels.dispatch.stopwatch import Stopwatch
 from mxfp4_linear.kernels.hardware import CPU, MI355X
 from mxfp4_linear.kernels.problem import Problem, Routing
 from mxfp4_linear.kernels.runtime import timing
@@ -108,7 +109,7 @@ def test_the_command_saves_winners_that_a_layer_then_runs(clock, tuning_file, mo
     monkeypatch.setattr(served_shapes, "served_shapes", lambda *_: only_down_proj)
     clock.update({BY_RULES: [10], THIRD: [7]})
     output = tune(MODEL, "--max-tokens", 1, "--device", "cpu").stdout
-    assert "10.00      7.00  hip tile=" in output and "1 of 1 cases" in output
+    assert "10.00      7.00  hip linear tile=" in output and "1 of 1 cases" in output
     assert str(tuning_file) in output
 
     execute.forget_launchers()
@@ -119,7 +120,7 @@ def test_the_command_saves_winners_that_a_layer_then_runs(clock, tuning_file, mo
 
     clock[THIRD] = [11]
     tune(MODEL, "--max-tokens", 1, "--device", "cpu")
-    assert tuning.read(MI355X) == {}
+    assert tuning.read(MI355X) == {tuning.Key.of(PROBLEM): tuning.RULES}
 
 
 def test_every_kind_of_call_that_a_model_makes_is_tuned(mi355x, monkeypatch):
@@ -147,7 +148,7 @@ def test_a_timing_of_few_tokens_walks_over_all_experts(monkeypatch):
     monkeypatch.setattr(timing, "copies_to_cover_cache", lambda *_: 2)
     operation = Operation(W4A4, activation=ACTIVATIONS["silu"])
     problem = Problem(CPU, operation, 1, 32, 32, routing=Routing(8, 1))
-    calls = tuner.Tuner(torch.device("cpu"))._calls(problem)
+    calls = Stopwatch(problem, torch.device("cpu")).calls
     assert (
         len({(weights.up.codes.data_ptr(), index.item()) for _, weights, index, _ in calls}) == 16
     )
@@ -179,4 +180,4 @@ def test_it_tunes_on_the_gpu():
         plan = execute.plan_for(
             Problem(architecture, Operation.named(key.scheme), key.tokens, key.n, key.k)
         )
-        assert tuning.Choice.of(plan) == choice
+        assert choice in (tuning.Choice.of(plan), tuning.RULES)
