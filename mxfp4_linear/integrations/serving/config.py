@@ -12,7 +12,7 @@ from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import BLOCK_SIZE, FLOAT_DTYPES
 from mxfp4_linear.integrations.serving import METHOD_NAME, EngineLogger, arrival
 from mxfp4_linear.integrations.serving.arrival import Watched
-from mxfp4_linear.integrations.serving.experts import ExpertsBlock
+from mxfp4_linear.integrations.serving.experts import ExpertsBlock, ServedExperts
 from mxfp4_linear.integrations.serving.rotation import InputRotation
 from mxfp4_linear.integrations.serving.selection import (
     EXPERTS_VARIABLE,
@@ -131,6 +131,9 @@ class ServedConfig(Adapter):
         is_native = (stated.scheme, stated.has_input_scale) in self.aiter_experts
         is_native = is_native and chosen.scheme is stated.scheme and not stated.rotate
         if block.has_aiter and is_native and not owner:
+            if ServedExperts(block, chosen, name="", bias_name="").beat_the_engines():
+                self.logger.info_once(f"{METHOD_NAME} runs the experts: `tune` found ours faster")
+                return None
             return f"it has aiter's kernels for them; {EXPERTS_VARIABLE}=ours takes them over"
         return None
 

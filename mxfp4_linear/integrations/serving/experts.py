@@ -21,8 +21,9 @@ from mxfp4_linear.integrations.serving.linear import (
     largest_input_scale,
 )
 from mxfp4_linear.integrations.serving.selection import LayerFormat
+from mxfp4_linear.kernels.dispatch import execute, planning
 from mxfp4_linear.kernels.dispatch.warmup import CallSettings, prepare_all
-from mxfp4_linear.kernels.problem import TOKEN_BUCKETS, Routing
+from mxfp4_linear.kernels.problem import TOKEN_BUCKETS, Problem, Routing
 from mxfp4_linear.operation import Activation, Operation
 from mxfp4_linear.weights.packed import PackedWeight
 from mxfp4_linear.weights.packed_experts import PackedExperts
@@ -109,6 +110,21 @@ class ServedExperts:
             self.suffixes[BIAS] = self.bias_name
         if has_input_scale:
             self.suffixes[INPUT_SCALE] = self.input_scale_name
+
+    def beat_the_engines(self) -> bool:
+        """Whether `tune` has timed ours beside aiter's on this card, and found them faster."""
+        block, device = self.block, torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        problem = Problem(
+            execute.architecture_of(device),
+            self.operation,
+            tokens=0,
+            n=block.width,
+            k=block.hidden,
+            dtype=block.dtype,
+            bias_dtype=block.dtype if block.has_bias else None,
+            routing=Routing(block.local_experts, block.top_k),
+        )
+        return bool(planning.ours_beat_the_engines(problem))
 
     def unloaded_tensors(self) -> Iterator[tuple[str, str, torch.Tensor]]:
         """Yield each stack's name, role and tensor. Whatever must be loaded but codes is NaN."""

@@ -3,6 +3,7 @@
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -13,8 +14,10 @@ from mxfp4_linear.bench.shapes import ExpertShape
 from mxfp4_linear.bench.workloads import Plain
 from mxfp4_linear.cli import tune
 from mxfp4_linear.diagnostics import trials
+from mxfp4_linear.integrations.serving.config import ServedConfig
+from mxfp4_linear.integrations.serving.selection import LayerFormat
 from mxfp4_linear.kernels import reference
-from mxfp4_linear.kernels.dispatch import execute, planning
+from mxfp4_linear.kernels.dispatch import execute, planning, tuning
 from mxfp4_linear.kernels.hardware import MI355X
 from mxfp4_linear.kernels.problem import Problem, Routing
 from mxfp4_linear.operation import ACTIVATIONS, W4A8, W4A16, Operation
@@ -86,3 +89,36 @@ def test_a_report_times_every_block_of_experts_beside_aiters(aiter, mi355x, monk
     ]
     ours = {row["shape"] for row in rows if row.get("by_rules")}
     assert ours and ours == {row["shape"] for row in rows if row.get("peer") == AITER}
+
+
+@pytest.mark.parametrize(
+    ("stored", "asked", "is_ours"),
+    [
+        (None, "", False),
+        (tuning.ENGINE, "", False),
+        (tuning.OURS, "", True),
+        (tuning.OURS, "engine", False),
+    ],
+)
+def test_an_engine_follows_the_file_unless_the_user_asks(
+    mi355x, monkeypatch, stored, asked, is_ours
+):
+    monkeypatch.setenv("MXFP4_LINEAR_EXPERTS", asked)
+    tuning.update(MI355X, {tuning.Key.of(replace(BLOCK, tokens=0)): stored})
+    block = SimpleNamespace(
+        width=BLOCK.n,
+        hidden=BLOCK.k,
+        local_experts=2,
+        top_k=1,
+        activation=GPT_OSS.activation,
+        weighs_input=False,
+        dtype=torch.bfloat16,
+        has_bias=True,
+        has_aiter=True,
+        obstacle_for=lambda stated: None,
+    )
+    config = SimpleNamespace(
+        experts_block=lambda layer: block, aiter_experts=[(W4A16, False)], logger=mock.Mock()
+    )
+    stated = LayerFormat(W4A16, "weight")
+    assert (ServedConfig._why_experts_stay(config, None, stated, stated) is None) == is_ours
