@@ -16,7 +16,7 @@ from transformers.utils import logging
 from mxfp4_linear import MXFP4Linear, load_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RECIPE = ("--scheme", "w4a8", "--rotate", "--calibrate")
+RECIPE = ("--calibrate",)
 SHORTCUT = ("--calibration-tokens", "4096")  # half of the usual, for the sake of small CPUs
 QUESTIONS = ("What is the capital of France?", "Why do plants need sunlight?")
 

@@ -38,12 +38,21 @@ _MODULE_OF = {
 __all__ = list(_MODULE_OF)
 
 
+def _extensions() -> Any:
+    return importlib.import_module("mxfp4_linear.integrations.extensions")
+
+
+# Other libraries are left as they are until one of our modules exists.
+ON_FIRST_MODULE = [lambda: _extensions().extend_libraries()]
+
+
 def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if _MODULE_OF[name] not in ("errors", "operation"):  # those two need no torch
         _check_torch()
-        importlib.import_module(f"{__name__}.integrations.extensions")  # for layers made by hand
+    if name in ("MXFP4Config", "load_model", "quantize_model"):
+        _extensions().register_readers()
     value = getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
     globals()[name] = value
     return value

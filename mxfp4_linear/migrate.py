@@ -4,6 +4,7 @@ The tables here are frozen: they describe what a release wrote, and not today's 
 module imports no torch and no other part of the package.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 _TRITON = "operands staged block_m block_n block_k warps stages splits reduction"
@@ -39,6 +40,20 @@ def tuning_file(content: dict[str, Any]) -> dict[str, Any]:
     if isinstance(plans, list):
         plans = [_with_kernel(entry) if isinstance(entry, dict) else entry for entry in plans]
     return content | {"version": 2, "plans": plans}
+
+
+def mark_rotated(state: Mapping[str, Any], model: Any) -> dict[str, Any]:
+    """Return a state of version 0.1.0 with the mark of rotation, for the layers that rotate.
+
+    That version did not record it, so this takes the caller's word that the weights were saved
+    from a model with the same rotation.
+    """
+    marked = dict(state)
+    for path, module in model.named_modules(remove_duplicate=False):
+        prefix = f"{path}." if path else ""
+        if getattr(module, "rotate", None) is True and f"{prefix}weight_scale" in state:
+            marked[f"{prefix}input_rotation"] = state[f"{prefix}weight_scale"].new_full((1,), 32)
+    return marked
 
 
 def _with_kernel(entry: dict[str, Any]) -> dict[str, Any]:

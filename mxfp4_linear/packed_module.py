@@ -1,12 +1,12 @@
 """What `MXFP4Linear` and `MXFP4Experts` share: frozen weights, an operation, and a plain state."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NoReturn, Self
 
 import torch
 from torch import Tensor, fx, nn
 
+from mxfp4_linear import ON_FIRST_MODULE
 from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.format import BLOCK_SIZE, FLOAT_DTYPES, ROTATION_KEY
 from mxfp4_linear.kernels.dispatch.warmup import CallSettings, prepare_all
@@ -31,6 +31,12 @@ class PackedModule(nn.Module):
     # up as an attribute, so each has one.
     _STATE_ONLY: ClassVar[tuple[str, ...]]
     input_rotation = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        while ON_FIRST_MODULE:  # unpickling and copying come here too
+            ON_FIRST_MODULE[0]()
+            del ON_FIRST_MODULE[:1]
+        return super().__new__(cls)
 
     @property
     def label(self) -> str:
@@ -180,12 +186,12 @@ class PackedModule(nn.Module):
                 "read a checkpoint with from_safetensors or load_model"
             )
         if self.rotate and not is_recorded and version < self._version:
-            warnings.warn(
-                "a layer with rotate=True takes weights that do not say whether they are rotated, "
-                "and its results are wrong if they are not; a state that it saves will say so",
-                stacklevel=1,
+            raise MXFP4Error(
+                "the weights do not say that they are rotated, and this layer has rotate=True; if "
+                "version 0.1.0 saved them from a rotated layer, load "
+                "mxfp4_linear.migrate.mark_rotated(state, model), and else use rotate=False"
             )
-        elif is_recorded != bool(self.rotate):
+        if is_recorded != bool(self.rotate):
             raise MXFP4Error(
                 f"the weights were saved with rotate={is_recorded}, and this layer has "
                 f"rotate={self.rotate}; make it with the same rotation"

@@ -9,7 +9,7 @@ from torch import nn
 
 from mxfp4_linear.calibration.blocks import main_stack
 from mxfp4_linear.calibration.corpus import Corpus, Text
-from mxfp4_linear.calibration.fitting import FittedLayers, fit_blocks
+from mxfp4_linear.calibration.fitting import FittedLayers, Rescaled, fit_blocks
 from mxfp4_linear.calibration.generation import StageProgress, no_progress
 from mxfp4_linear.calibration.sampling import calibration_sequences
 from mxfp4_linear.calibration.tokens import Encoder
@@ -18,8 +18,14 @@ from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.integrations.transformers.loading import build_model, check_causal
 from mxfp4_linear.integrations.transformers.rearranging import Placed, RearrangedError, scatter
 from mxfp4_linear.integrations.transformers.skeleton import Skeleton
-from mxfp4_linear.weights.checkpoints.convert import CalibratedLayer, ChangedTensor, Plan
+from mxfp4_linear.weights.checkpoints.convert import (
+    Calibrated,
+    CalibratedLayer,
+    ChangedTensor,
+    Plan,
+)
 from mxfp4_linear.weights.checkpoints.float_layer import FloatLayer
+from mxfp4_linear.weights.checkpoints.smoothing import is_smoothed
 from mxfp4_linear.weights.models.architectures import EXPERT_NAME, fused_name
 
 
@@ -33,7 +39,9 @@ class Calibration:
         seed: int = 0,
         column: str | None = None,
         progress: StageProgress = no_progress,
+        smooth: bool = False,
     ) -> None:
+        self.smooth = smooth
         self.corpus = None if text is None else Corpus(text, column)
         self.tokens, self.seed, self.progress = tokens, seed, progress
         self._sequences: list[torch.Tensor] = []
@@ -53,9 +61,9 @@ class Calibration:
             )
         return self._sequences
 
-    def __call__(
-        self, plan: Plan, device: torch.device
-    ) -> Iterator[CalibratedLayer | ChangedTensor]:
+    def __call__(self, plan: Plan, device: torch.device) -> Iterator[Calibrated]:
+        if self.smooth and is_smoothed(plan.source.checkpoint.config):
+            raise MXFP4Error(f"{plan.source.checkpoint.folder} is smoothed; leave out --smooth")
         sequences, weights = self.sequences(plan, device), _LazyWeights(plan, device)
         dtype = working_dtype(plan.source, "cpu")
         model = build_model(plan.source.checkpoint, "cpu", dtype, weights.vacate)
@@ -70,12 +78,19 @@ class Calibration:
                 raise MXFP4Error("the model in its config has none of its layers")
             weights.fill_outside(main_stack(operations))
             for fitted in fit_blocks(
-                model, operations, vectors, sequences, weights.take_block, self.progress
+                model,
+                operations,
+                vectors if self.smooth else None,
+                sequences,
+                weights.take_block,
+                self.progress,
             ):
                 if isinstance(fitted, FittedLayers):
                     yield from weights.as_stored(fitted)
-                else:
+                elif isinstance(fitted, Rescaled):
                     yield ChangedTensor(weights.vectors[fitted.path], fitted.values)
+                else:
+                    yield fitted
 
 
 class _LazyWeights:

@@ -54,6 +54,7 @@ def evaluate(
     quantized, source = Checkpoint.open(checkpoint), Source(Checkpoint.open(against))
     if source.packed.keys() >= set(QuantizedCheckpoint.require(quantized).names):
         raise MXFP4Error(f"{against} is already quantized; give the model that it was made from")
+    source.checkpoint.refuse_adapter("merge it with PEFT's merge_and_unload(), or move it away")
     _check_comparable(quantized, source.checkpoint)
     encoder, sequences = Encoder.of(source.checkpoint), []
     if text is not None:

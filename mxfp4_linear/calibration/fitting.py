@@ -21,6 +21,7 @@ from mxfp4_linear.format import dequantize
 from mxfp4_linear.integrations.experts import Experts
 from mxfp4_linear.integrations.linears import linear_weight
 from mxfp4_linear.operation import Operation
+from mxfp4_linear.weights.checkpoints.convert import SmoothingFactors
 from mxfp4_linear.weights.models.architectures import fused_name
 
 _TRACED = 0  # a copy of the start of the text goes first, to be traced
@@ -43,17 +44,21 @@ class Rescaled(NamedTuple):
     values: torch.Tensor
 
 
+Fitted = FittedLayers | Rescaled | SmoothingFactors
+
+
 def fit_blocks(
     model: Any,
     operations: Mapping[str, Operation],
-    vectors: Mapping[str, torch.dtype],
+    vectors: Mapping[str, torch.dtype] | None,
     sequences: list[torch.Tensor],
     take_block: Callable[[str], nn.Module],
     progress: StageProgress = no_progress,
-) -> Iterator[FittedLayers | Rescaled]:
+) -> Iterator[Fitted]:
     """Fit the layers of the model's main stack. `take_block` gives a float32 copy to use up.
 
-    `vectors` has the stored dtype of each parameter that smoothing may change.
+    `vectors` has the stored dtype of each parameter that smoothing may change. With None, nothing
+    is smoothed.
     """
     stack = main_stack(operations)
     blocks = {f"{stack}.{name}": b for name, b in model.get_submodule(stack).named_children()}
@@ -66,7 +71,7 @@ def fit_blocks(
             block,
             prefix,
             _within(prefix, operations),
-            _within(prefix, vectors),
+            None if vectors is None else _within(prefix, vectors),
             _within(prefix, stakes),
         )
         yield from fit.run(exact, quantized)
@@ -81,7 +86,7 @@ class BlockFit:
         block: nn.Module,
         prefix: str,
         operations: Mapping[str, Operation],
-        vectors: Mapping[str, torch.dtype],
+        vectors: Mapping[str, torch.dtype] | None,
         stakes: dict[str, Stakes],
     ) -> None:
         self.block, self.prefix = block, prefix
@@ -89,7 +94,7 @@ class BlockFit:
         self.exact: dict[str, dict[int, torch.Tensor]] = {}  # by module and sequence, on the host
         self.factors: dict[str, torch.Tensor] = {}  # by which smoothing has since divided them
 
-    def run(self, exact: Stream, quantized: Stream) -> Iterator[FittedLayers | Rescaled]:
+    def run(self, exact: Stream, quantized: Stream) -> Iterator[Fitted]:
         """Yield what is fitted, and move both streams past the block."""
         trace = Trace(self.block, partial(exact.run, self.block, _TRACED))
         stacks = [name for name in trace.outputs if self._is_stack(name)]
@@ -98,11 +103,8 @@ class BlockFit:
         groups = {part[0]: part for group in readers for part in self._by_operation(group)}
         alone = [name for name, group in groups.items() if len(group) == 1]
         residuals = {name: found for name in alone if (found := trace.residual(name))}
-        links = [
-            link
-            for link in smoothing.find_links(trace, readers, dense)
-            if smoothing.strength(self.operations[link.readers[0]])
-        ]
+        links = [] if self.vectors is None else smoothing.find_links(trace, readers, dense)
+        links = [link for link in links if smoothing.strength(self.operations[link.readers[0]])]
         self._record([*groups, *stacks, *(each.source for each in residuals.values())], exact)
         # Readers of an up projection first, since they change rows that their producer then weighs.
         for link in sorted(links, key=lambda link: link.producer not in dense):
@@ -131,10 +133,10 @@ class BlockFit:
         with self._watching({name: partial(keep, name) for name in names}):
             stream.advance(self.block)
 
-    def _smooth(self, link: smoothing.Link) -> Iterator[Rescaled]:
+    def _smooth(self, link: smoothing.Link) -> Iterator[Fitted]:
         producer, reader = self.block.get_submodule(link.producer), link.readers[0]
         vectors = {path: v for path, v in producer.named_parameters(link.producer) if v.ndim == 1}
-        if not vectors.keys() <= self.vectors.keys():
+        if self.vectors is None or not vectors.keys() <= self.vectors.keys():
             return
         strength = smoothing.strength(self.operations[reader])
         factors = smoothing.balancing_factors(self._sizes(link.readers), strength)
@@ -143,6 +145,9 @@ class BlockFit:
         self.factors |= dict.fromkeys(link.readers, factors)
         if link.producer in self.stakes:  # its outputs shrank, so an error in them costs more
             self.stakes[link.producer].costs.own[-len(factors) :] *= factors.cpu()
+        for name in link.readers:
+            yield SmoothingFactors(f"{self.prefix}.{name}.inputs", factors.cpu())
+        yield SmoothingFactors(f"{self.prefix}.{link.producer}.outputs", factors.cpu())
         for path, parameter in vectors.items():
             yield Rescaled(f"{self.prefix}.{path}", parameter.to(self.vectors[path], copy=True))
 

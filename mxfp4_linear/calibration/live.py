@@ -11,12 +11,14 @@ import transformers
 from torch import nn
 
 from mxfp4_linear.calibration.corpus import Corpus, Text
-from mxfp4_linear.calibration.fitting import FittedLayers, fit_blocks
+from mxfp4_linear.calibration.fitting import FittedLayers, Rescaled, fit_blocks
 from mxfp4_linear.calibration.generation import no_progress
 from mxfp4_linear.calibration.sampling import calibration_sequences
 from mxfp4_linear.calibration.tokens import Encoder
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.integrations.linears import linear_shape
+from mxfp4_linear.integrations.recipe import FittedModel
+from mxfp4_linear.integrations.smoothed import ATTRIBUTE
 from mxfp4_linear.integrations.swap import unstack_around
 from mxfp4_linear.operation import Operation
 from mxfp4_linear.weights.models.architectures import EXPERT_NAME
@@ -31,16 +33,18 @@ def fit_model(
     tokens: int | None = None,
     seed: int = 0,
     tokenizer: Any | None = None,
-) -> tuple[dict[str, tuple[torch.Tensor, torch.Tensor]], dict[str, torch.Tensor]]:
-    """Return codes and scales by layer, and new values for parameters. The model is unchanged."""
+    smooth: bool = False,
+) -> FittedModel:
+    """The model is unchanged."""
     can_generate = isinstance(model, transformers.GenerationMixin)
     if not can_generate or model.config.is_encoder_decoder:
         raise MXFP4Error(
             f"{type(model).__name__} is not a causal language model of Transformers, as "
             "calibration needs; quantize it without calibration"
         )
-    layers: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
-    changed: dict[str, torch.Tensor] = {}
+    if smooth and any(hasattr(m, "peft_config") or hasattr(m, ATTRIBUTE) for m in model.modules()):
+        raise MXFP4Error("the model has an adapter or is smoothed already; leave out smooth=")
+    result = FittedModel({}, {}, {})
     if operations:
         with _evaluating(model):
             sequences = calibration_sequences(
@@ -55,13 +59,17 @@ def fit_model(
             )
             vectors = {path: p.dtype for path, p in model.named_parameters() if p.ndim == 1}
             take_block = partial(_copy_of_block, model, operations)
-            for fitted in fit_blocks(model, operations, vectors, sequences, take_block):
+            for fitted in fit_blocks(
+                model, operations, vectors if smooth else None, sequences, take_block
+            ):
                 if isinstance(fitted, FittedLayers):
                     parts = (tensor.split(fitted.heights) for tensor in fitted.fit[:2])
-                    layers.update(zip(fitted.paths, zip(*parts, strict=True), strict=True))
+                    result.codes.update(zip(fitted.paths, zip(*parts, strict=True), strict=True))
+                elif isinstance(fitted, Rescaled):
+                    result.parameters[fitted.path] = fitted.values
                 else:
-                    changed[fitted.path] = fitted.values
-    return layers, changed
+                    result.factors[fitted.key] = fitted.values
+    return result
 
 
 def _encoder(model: Any, tokenizer: Any | None) -> Encoder:

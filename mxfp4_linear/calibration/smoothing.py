@@ -56,7 +56,6 @@ def strength(operation: Operation) -> float:
     """How far inputs are evened out. It pays most where a block of them shares a scale."""
     if operation.scheme.rounds_to_mxfp4:
         return 1.0
-    # Left at 0, norms stay as they are, and adapters that were trained on the source still fit.
     return 0.5 if operation.scheme.rounds_inputs else 0.0
 
 

@@ -118,3 +118,14 @@ def lines_by_value(values: Mapping[str, str]) -> list[str]:
         ).replace("\0", " ")  # a count stays on the line of its name
         for value, names in group_by_value(values).items()
     ]
+
+
+def listed(names: Iterable[str]) -> list[str]:
+    return textwrap.wrap(
+        printable(", ".join(names)),
+        100,
+        initial_indent="  ",
+        subsequent_indent="  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

@@ -16,6 +16,7 @@ from mxfp4_linear.cli._display import (
     TextColumn,
     format_size,
     lines_by_value,
+    listed,
     memory_errors,
     plain_warnings,
     progress_bar,
@@ -24,7 +25,7 @@ from mxfp4_linear.cli._display import (
     warn,
 )
 from mxfp4_linear.errors import MXFP4Error
-from mxfp4_linear.operation import DEFAULT_SCHEME, SCHEMES, W4A8, scheme_named
+from mxfp4_linear.operation import DEFAULT_SCHEME, SCHEMES, scheme_named
 
 if TYPE_CHECKING:
     from mxfp4_linear.weights.checkpoints.convert import Report
@@ -86,8 +87,14 @@ def convert(
             metavar="B", help="Leave the layers that lose most in float, within B bits a weight."
         ),
     ] = None,
+    smooth: Annotated[
+        bool, typer.Option("--smooth", help="Let calibration rescale norms too, as w4a4 needs.")
+    ] = False,
     rotate: Annotated[
-        bool, typer.Option("--rotate", help="Rotate each block of 32 by a Hadamard matrix.")
+        bool,
+        typer.Option(
+            "--rotate", help="Rotate blocks of 32 by a Hadamard matrix. Only this package runs it."
+        ),
     ] = False,
     device: Annotated[
         str | None, typer.Option(help="Where to compute.", show_default="the GPU if there is one")
@@ -99,8 +106,9 @@ def convert(
     """Quantize a checkpoint to MXFP4."""
     schemes = list(map(_pattern_and_scheme, scheme_for or ()))
     calibrate = calibrate or calibration is not None
-    if calibration_tokens and not calibrate:
-        raise MXFP4Error("--calibration-tokens needs --calibration TEXT or --calibrate")
+    for flag, is_given in {"--calibration-tokens": calibration_tokens, "--smooth": smooth}.items():
+        if is_given and not calibrate:
+            raise MXFP4Error(f"{flag} needs --calibration TEXT or --calibrate")
     if text_column and calibration is None:
         raise MXFP4Error("--text-column needs --calibration TEXT")
     # Loading and unloading torch is half of a small conversion. Keep the collector out of both.
@@ -126,7 +134,7 @@ def convert(
 
             quiet_transformers()
             tokens = calibration_tokens if calibrate else MEASURED_TOKENS
-            text = Calibration(calibration, tokens, seed, text_column, progress)
+            text = Calibration(calibration, tokens, seed, text_column, progress, smooth)
             calibrator = text if calibrate else None
             budget = None if bits is None else Budget(bits, text)
         report = converter.convert(
@@ -144,8 +152,14 @@ def convert(
             progress=progress,
         )
     show(_summary(report, destination))
-    if not calibrate:
-        show(_advice(source, destination, report))
+    if not calibrate and _is_causal(destination):
+        show(
+            _advice(
+                f"{source}@{revision}" if revision and "@" not in source else source,
+                destination,
+                report,
+            )
+        )
 
 
 def _pattern_and_scheme(argument: str) -> tuple[str, str]:
@@ -162,6 +176,7 @@ def _summary(report: "Report", destination: Path) -> list[str]:
     output, before, after = report.output, report.source_bytes, report.destination_bytes
     options = [output.dialect, output.scheme]
     options += ["rotated"] * output.rotate + ["calibrated"] * bool(report.calibrated)
+    options += ["smoothed"] * report.is_smoothed
     lines = [
         f"Wrote {destination} ({', '.join(options)})",
         f"Size: {format_size(before)} -> {format_size(after)}, "
@@ -173,6 +188,8 @@ def _summary(report: "Report", destination: Path) -> list[str]:
     schemes = {name: operation.scheme.name for name, operation in output.operations.items()}
     if others := {name: scheme for name, scheme in schemes.items() if scheme != output.scheme}:
         lines += [f"Layers that are not {output.scheme}", *lines_by_value(others)]
+    if report.copied:
+        lines += ["Copied from the source", *listed(report.copied)]
     if report.left_out:
         lines += ["Left out of the source", *lines_by_value(report.left_out)]
     if report.lossy:
@@ -190,19 +207,30 @@ def _summary(report: "Report", destination: Path) -> list[str]:
     for name in sorted(measured, key=lambda name: -report.errors[name])[:_WORST_LAYERS_SHOWN]:
         lines.append(f"  {report.errors[name]:6.1%}  {name}")
     if output.rotate:
-        lines.append("Run it with load_model or --quantization mxfp4_linear, which rotate inputs.")
+        lines.append("It is rotated, so load_model, vLLM and SGLang need this package to run it.")
     return lines
+
+
+def _is_causal(checkpoint: Path) -> bool:
+    """Whether calibration and `eval` take it, judged without loading Transformers."""
+    from mxfp4_linear.weights.checkpoints.checkpoint import read_config, text_config
+
+    config = read_config(checkpoint)
+    names = str(config.get("architectures"))
+    has_decoder = text_config(config) is not config and "ConditionalGeneration" in names
+    generates = has_decoder or "CausalLM" in names or "LMHeadModel" in names
+    return generates and not (config.get("is_encoder_decoder") or config.get("auto_map"))
 
 
 def _advice(source: str, destination: Path, report: "Report") -> list[str]:
     # Only the rounding of activations to MXFP4 is worth leaving the scheme for.
     scheme = scheme_named(report.output.scheme)
-    options = ["--scheme", (W4A8 if scheme.rounds_to_mxfp4 else scheme).name, "--rotate"]
-    better = ["convert", source, f"{destination}-calibrated", *options, "--calibrate"]
+    is_default = scheme.rounds_to_mxfp4 or scheme.name == DEFAULT_SCHEME
+    better = ["convert", source, f"{destination}-calibrated", "--calibrate"]
+    better += [] if is_default else ["--scheme", scheme.name]
     return [
         "",
-        "Plain rounding costs accuracy. On SmolLM2-135M-Instruct the mean KL from the source is",
-        "1.0 under w4a4 and 0.35 under w4a16, and under 0.1 with this, which needs no data:",
+        "Calibration loses several times less than this round-to-nearest, and needs no data:",
         f"  mxfp4-linear {shlex.join(better)}",
         "To measure this checkpoint:",
         f"  mxfp4-linear {shlex.join(['eval', str(destination), '--against', source])}",

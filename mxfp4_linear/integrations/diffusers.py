@@ -2,7 +2,9 @@
 
 import copy
 import enum
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from diffusers.quantizers import DiffusersQuantizer, auto
@@ -10,10 +12,12 @@ from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from torch import nn
 
 from mxfp4_linear.errors import MXFP4Error, naming
-from mxfp4_linear.integrations.linears import count_packed_too, layers_to_save
-from mxfp4_linear.integrations.patching import wrap
+from mxfp4_linear.integrations.linears import layers_to_save
 from mxfp4_linear.layer import MXFP4Linear
+from mxfp4_linear.weights.checkpoints.update import staged_update
 from mxfp4_linear.weights.models.names import group_by_value
+
+_WEIGHT_FILE = re.compile(r"diffusion_pytorch_model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 class _Method(enum.StrEnum):
@@ -61,22 +65,22 @@ class Quantizer(DiffusersQuantizer):
         del model.is_quantized  # it would forbid casts, which these layers take like any other
 
 
-def extend(modeling: Any) -> None:
+def register() -> None:
     auto.AUTO_QUANTIZATION_CONFIG_MAPPING[_Method.MXFP4_LINEAR] = StoredConfig
     auto.AUTO_QUANTIZER_MAPPING[_Method.MXFP4_LINEAR] = Quantizer
-    wrap(modeling.ModelMixin, "save_pretrained", _save_pretrained)
-    wrap(modeling.ModelMixin, "num_parameters", count_packed_too)
 
 
-def _save_pretrained(save: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
-    if layers := layers_to_save(model):
-        config = {
-            "quant_method": _Method.MXFP4_LINEAR.value,
-            "layers": group_by_value({path: layer.scheme for path, layer in layers.items()}),
-            "rotated": [path for path, layer in layers.items() if layer.rotate],
-        }
-        model.register_to_config(quantization_config=config)
-    save(model, *args, **kwargs)
+def write(save: Callable[..., None], model: Any, folder: Path, options: dict[str, Any]) -> None:
+    layers = layers_to_save(model)
+    config = {
+        "quant_method": _Method.MXFP4_LINEAR.value,
+        "layers": group_by_value({path: layer.scheme for path, layer in layers.items()}),
+        "rotated": [path for path, layer in layers.items() if layer.rotate],
+    }
+    model.register_to_config(quantization_config=config)
+    stale = [path for path in folder.glob("diffusion*") if _WEIGHT_FILE.fullmatch(path.name)]
+    with staged_update(folder, stale) as stage:
+        save(stage, **options)
 
 
 def _empty_layers(model: nn.Module, config: dict[str, Any]) -> dict[str, MXFP4Linear]:

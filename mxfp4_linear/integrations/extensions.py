@@ -1,21 +1,32 @@
-"""Importing this prepares PEFT, diffusers and Trainer for MXFP4 layers, as each is imported."""
+"""Prepares Transformers, PEFT and diffusers for MXFP4 layers, without importing them."""
 
-import importlib
-from functools import partial
+import functools
 from typing import Any
 
-from mxfp4_linear.integrations.patching import when_imported
+from wrapt import register_post_import_hook as when_imported
 
-_EXTENSION_OF = {
-    "peft": "peft",
-    "diffusers.models.modeling_utils": "diffusers",
-    "transformers.trainer": "transformers.trainer",
-}
+from mxfp4_linear.integrations import peft, pretrained
+
+_DIFFUSERS_MODELS = "diffusers.models.modeling_utils"
 
 
-def _extend(extension: str, module: Any) -> None:
-    importlib.import_module(f"{__package__}.{extension}").extend(module)
+@functools.cache
+def register_readers() -> None:
+    """Through the libraries' own registries, so that `from_pretrained` reads our checkpoints."""
+    when_imported(_register_with_diffusers, _DIFFUSERS_MODELS)
 
 
-for _module, _extension in _EXTENSION_OF.items():
-    when_imported(_module, partial(_extend, _extension))
+@functools.cache
+def extend_libraries() -> None:
+    """Wrap the functions for which they have no hook."""
+    register_readers()
+    when_imported(pretrained.extend_transformers, "transformers.modeling_utils")
+    when_imported(pretrained.extend_trainer, "transformers.trainer")
+    when_imported(pretrained.extend_diffusers, _DIFFUSERS_MODELS)
+    when_imported(peft.extend, "peft")
+
+
+def _register_with_diffusers(_: Any) -> None:
+    from mxfp4_linear.integrations import diffusers
+
+    diffusers.register()

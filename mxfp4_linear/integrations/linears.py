@@ -92,12 +92,11 @@ def layer_in_place_of(linear: nn.Module, name: str, tensors: LayerTensors) -> MX
 
 def replace(model: nn.Module, path: str, new: nn.Module) -> None:
     """Put `new` at `path`, with the hook by which Accelerate brings inputs to its device."""
-    hook = getattr(model.get_submodule(path), "_hf_hook", None)
-    model.set_submodule(path, new)
-    if hook is not None:
+    if (hook := getattr(model.get_submodule(path), "_hf_hook", None)) is not None:
         from accelerate.hooks import add_hook_to_module
 
         add_hook_to_module(new, hook)
+    model.set_submodule(path, new)
 
 
 def mxfp4_layers(model: nn.Module) -> dict[str, MXFP4Linear]:

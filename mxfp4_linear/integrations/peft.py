@@ -6,10 +6,12 @@ import inspect
 import re
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from mxfp4_linear.errors import MXFP4Error
@@ -17,22 +19,84 @@ from mxfp4_linear.format import rotate_blocks
 from mxfp4_linear.integrations import experts
 from mxfp4_linear.integrations.linears import mxfp4_layers
 from mxfp4_linear.integrations.patching import wrap
+from mxfp4_linear.integrations.smoothed import ATTRIBUTE, smoothed_modules
 from mxfp4_linear.layer import MXFP4Linear
 from mxfp4_linear.weights.models.architectures import EXPERT_NAME
 
 _HUB_OPTIONS = ("revision", "subfolder", "cache_dir", "token", "local_files_only")
+_WITHOUT_SMOOTHING = "quantize its source again without smoothing"
 _SAVED_PREFIX = "base_model.model."
 _PROJECTION_KEY = re.compile(r"(?P<experts>.*)\.\d+\.(gate|up|down)_proj\.lora_.*")
 
 
 def extend(peft: Any) -> None:
+    wrap(peft.tuners.tuners_utils.BaseTuner, "inject_adapter", _inject_adapter)
     wrap(peft.tuners.lora.dora, "dequantize_module_weight", _float_weight)
     wrap(peft.utils.other.ModulesToSaveWrapper, "update", _warn_of_frozen_copy)
-    with suppress(ImportError):  # it is for Transformers 5
-        conversion = importlib.import_module("peft.utils.transformers_weight_conversion")
-        wrap(conversion, "convert_peft_config_for_transformers", _target_projections)
-        wrap(conversion, "convert_peft_adapter_state_dict_for_transformers", _unstack_adapter)
     wrap(importlib.import_module("transformers").PreTrainedModel, "load_adapter", _load_adapter)
+
+
+def _inject_adapter(
+    inject: Callable[..., None], tuner: Any, model: Any, adapter_name: str, *args: Any, **kw: Any
+) -> None:
+    if _blocks(model):
+        _conversion()
+    if smoothed := smoothed_modules(model):
+        _check_fits_smoothed(tuner.peft_config[adapter_name], smoothed)
+    inject(tuner, model, adapter_name, *args, **kw)
+    for layer in model.modules() if smoothed else ():
+        if adapter_name in getattr(layer, "lora_A", ()):
+            _undo_smoothing(layer, adapter_name)
+
+
+def _conversion() -> Any:
+    """PEFT's conversion of adapters for stacked experts, extended to ours."""
+    try:
+        conversion = importlib.import_module("peft.utils.transformers_weight_conversion")
+    except ImportError:
+        raise MXFP4Error("adapters on a model with MXFP4 experts need a newer PEFT") from None
+    wrap(conversion, "convert_peft_config_for_transformers", _target_projections)
+    wrap(conversion, "convert_peft_adapter_state_dict_for_transformers", _unstack_adapter)
+    return conversion
+
+
+def _check_fits_smoothed(config: Any, smoothed: dict[str, nn.Module]) -> None:
+    parts = {part for path in smoothed for part in accumulate(path.split("."), "{}.{}".format)}
+    saved = tuple(getattr(config, "modules_to_save", None) or ())
+    obstacles = {
+        "the factors of its smoothing are missing": not all(
+            vars(module)[ATTRIBUTE] for module in smoothed.values()
+        ),
+        "only plain LoRA can be rescaled to fit": config.peft_type != "LORA" or config.use_dora,
+        "the adapter holds biases or modules that smoothing rescaled": (
+            getattr(config, "bias", "none") != "none" or any(p.endswith(saved) for p in parts)
+        ),
+    }
+    for obstacle in filter(obstacles.get, obstacles):
+        raise MXFP4Error(f"the model is smoothed, and {obstacle}; {_WITHOUT_SMOOTHING}")
+
+
+def _undo_smoothing(layer: Any, adapter: str) -> None:
+    """Let the adapter see the source's values, so that one adapter fits both models."""
+    factors = vars(layer.get_base_layer()).get(ATTRIBUTE, {})
+    if factors and adapter in getattr(layer, "lora_variant", ()):
+        raise MXFP4Error(
+            f"the model is smoothed, which this LoRA variant is not; {_WITHOUT_SMOOTHING}"
+        )
+    a, b = layer.lora_A[adapter], layer.lora_B[adapter]
+    if "inputs" in factors:
+        a.register_forward_pre_hook(partial(_multiply_input, factors["inputs"]))
+    if "outputs" in factors:  # a fused gate and up projection has its up rows last
+        padded = F.pad(factors["outputs"], (b.out_features - len(factors["outputs"]), 0), value=1)
+        b.register_forward_hook(partial(_divide_output, padded))
+
+
+def _multiply_input(factors: torch.Tensor, _: nn.Module, args: Any) -> torch.Tensor:
+    return args[0] * factors.to(args[0])
+
+
+def _divide_output(factors: torch.Tensor, _: nn.Module, __: Any, y: torch.Tensor) -> torch.Tensor:
+    return y / factors.to(y)
 
 
 def _float_weight(original: Callable[..., torch.Tensor], module: nn.Module) -> torch.Tensor:
@@ -134,14 +198,16 @@ def _unstack_adapter(
 
 def _load_adapter(load: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Transformers' own loader stacks the experts' adapters too, unless it gets a mapping."""
+    if not _blocks(model):
+        return load(model, *args, **kwargs)
     import peft
-    from peft.utils import transformers_weight_conversion as conversion
     from transformers.modeling_utils import LoadStateDictConfig
 
+    conversion = _conversion()
     call = inspect.signature(load).bind(model, *args, **kwargs)
     given = call.arguments
     location, state = given.get("peft_model_id") or "", given.get("adapter_state_dict")
-    if _blocks(model) and (location or (state and given.get("peft_config"))):
+    if location or (state and given.get("peft_config")):
         settings = given.get("load_config") or LoadStateDictConfig()
         hub = {**(settings.download_kwargs or {}), **(given.get("adapter_kwargs") or {})}
         hub = {key: hub[key] for key in _HUB_OPTIONS if hub.get(key)}

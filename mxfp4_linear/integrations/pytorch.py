@@ -1,7 +1,5 @@
 """`quantize_model`: swap the linear layers of a live model."""
 
-import importlib
-import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -10,7 +8,6 @@ from typing import Any
 from torch import nn
 
 from mxfp4_linear.errors import MXFP4Error
-from mxfp4_linear.integrations import extensions  # noqa: F401
 from mxfp4_linear.integrations.linears import is_linear
 from mxfp4_linear.integrations.recipe import Calibration, Recipe
 from mxfp4_linear.integrations.survey import ADAPTER, ALREADY_QUANTIZED, survey
@@ -43,6 +40,7 @@ def quantize_model(
     calibration_tokens: int | None = None,
     seed: int = 0,
     tokenizer: Any = None,
+    smooth: bool = False,
 ) -> SwapReport:
     """Replace, in place, each `nn.Linear`, GPT-2 `Conv1D` and block of experts by MXFP4 ones.
 
@@ -51,7 +49,7 @@ def quantize_model(
     given. A layer that cannot be quantized stays as it is, with a warning, and the report gives the
     reason. After an error, nothing has changed.
     """
-    fitting = Calibration.asked(calibrate, calibration, calibration_tokens, seed, tokenizer)
+    fitting = Calibration.asked(calibrate, calibration, calibration_tokens, seed, tokenizer, smooth)
     recipe = Recipe.of(scheme, rotate, scheme_for, fitting)
     if is_linear(model):
         raise MXFP4Error("a bare layer cannot be swapped in place; use MXFP4Linear.from_linear")
@@ -62,9 +60,7 @@ def quantize_model(
         [name for name in widths if name in operations],
         {name: skipped[name] for name in widths if name not in operations},
     )
-    if "transformers.modeling_utils" in sys.modules:  # this may be a part of one of its models
-        importlib.import_module("mxfp4_linear.integrations.transformers.quantizer")
-    swap_layers(model, operations, recipe.calibration)
     if not set(report.skipped.values()) <= {IGNORED, ALREADY_QUANTIZED, ADAPTER}:
-        warnings.warn(str(report), stacklevel=2)
+        warnings.warn(str(report), stacklevel=2)  # first, since a filter may make it an error
+    swap_layers(model, operations, recipe.calibration)
     return report

@@ -3,7 +3,7 @@
 import pkgutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -11,6 +11,7 @@ from torch import nn
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.integrations.survey import TIED
 from mxfp4_linear.operation import Operation, checked_scheme
+from mxfp4_linear.weights.checkpoints.smoothing import Factors
 from mxfp4_linear.weights.models.architectures import EXPERT_NAME
 from mxfp4_linear.weights.models.selection import (
     check_groups_agree,
@@ -25,27 +26,33 @@ Codes = tuple[torch.Tensor, torch.Tensor]
 _FIT_MODEL = "mxfp4_linear.calibration.live:fit_model"
 
 
+class FittedModel(NamedTuple):
+    codes: dict[str, Codes]  # by layer
+    parameters: dict[str, torch.Tensor]  # new values of those that smoothing rescaled
+    factors: Factors
+
+
 @dataclass(frozen=True)
 class Calibration:
     text: Any  # None: the model writes its own
     tokens: int | None
     seed: int
     tokenizer: Any
+    smooth: bool = False
 
     @classmethod
     def asked(
-        cls, calibrate: bool, text: Any, tokens: int | None, seed: int, tokenizer: Any
+        cls, calibrate: bool, text: Any, tokens: int | None, seed: int, tokenizer: Any, smooth: bool
     ) -> "Calibration | None":
         if calibrate or text is not None:
-            return cls(text, tokens, seed, tokenizer)
-        if tokens is not None or tokenizer is not None:
-            raise MXFP4Error("calibration_tokens and tokenizer need calibrate=True or calibration=")
+            return cls(text, tokens, seed, tokenizer, smooth)
+        if tokens is not None or tokenizer is not None or smooth:
+            raise MXFP4Error(
+                "calibration_tokens, tokenizer and smooth need calibrate=True or calibration="
+            )
         return None
 
-    def fit_model(
-        self, model: nn.Module, operations: Mapping[str, Operation]
-    ) -> tuple[dict[str, Codes], dict[str, torch.Tensor]]:
-        """Return layers' codes and scales, and parameters' new values. The model is unchanged."""
+    def fit_model(self, model: nn.Module, operations: Mapping[str, Operation]) -> FittedModel:
         return pkgutil.resolve_name(_FIT_MODEL)(
             model,
             operations,
@@ -53,6 +60,7 @@ class Calibration:
             tokens=self.tokens,
             seed=self.seed,
             tokenizer=self.tokenizer,
+            smooth=self.smooth,
         )
 
 

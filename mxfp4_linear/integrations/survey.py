@@ -121,7 +121,11 @@ def _obstacle(module: nn.Module) -> str | None:
 def _state_obstacle(module: nn.Module) -> str | None:
     if is_hooked(module):
         return _HOOKED
-    for name, parameter in module.named_parameters(recurse=False):
+    for name, parameter in (*module.named_parameters("", False), *module.named_buffers("", False)):
+        if name not in ("weight", "bias", *experts.STACKS):
+            continue
+        if parameter.layout is not torch.strided:
+            return f"its {name} is sparse"
         if hasattr(module, "_hf_hook") and parameter.is_meta:
             return _OFFLOADED
         if type(parameter.data) is not torch.Tensor:  # sharded, or quantized by another tool

@@ -1,6 +1,8 @@
 """Replaces float layers by MXFP4 ones: all of them, or after an error none."""
 
+import copy
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +11,12 @@ from torch import nn
 from mxfp4_linear.errors import naming
 from mxfp4_linear.format import quantize
 from mxfp4_linear.integrations import experts
+from mxfp4_linear.integrations.backup import Backup
 from mxfp4_linear.integrations.fusion import fuse_gated_mlps
 from mxfp4_linear.integrations.grouped import group_experts
 from mxfp4_linear.integrations.linears import layer_in_place_of, linear_weight, replace
-from mxfp4_linear.integrations.recipe import Calibration, Codes
+from mxfp4_linear.integrations.recipe import Calibration, Codes, FittedModel
+from mxfp4_linear.integrations.smoothed import attach_factors
 from mxfp4_linear.layer import MXFP4Linear
 from mxfp4_linear.operation import Operation
 from mxfp4_linear.weights.checkpoints.float_layer import check_finite
@@ -23,21 +27,32 @@ from mxfp4_linear.weights.models.architectures import EXPERT_NAME
 def swap_layers(
     model: nn.Module, operations: Mapping[str, Operation], calibration: Calibration | None = None
 ) -> None:
-    fitted, changed = calibration.fit_model(model, operations) if calibration else ({}, {})
-    layers = _build_layers(model, operations, fitted)
-    # Nothing below depends on the weights' values, so nothing can be refused any more.
-    for path, (layer, device) in layers.items():
-        unstack_around(model, path)
-        if model.get_submodule(path) is not layer:  # its parent may stand at several names
-            replace(model, path, layer)
-            layer.to(device)  # only now, since the float weight has just made room
-    with torch.no_grad():
-        for name, value in changed.items():
-            model.get_parameter(name).copy_(value)
-    layers.clear()  # or each expert's layer would outlive its copy in the stacks
-    _untie(model)
-    group_experts(model)
-    fuse_gated_mlps(model)
+    fitted = calibration.fit_model(model, operations) if calibration else FittedModel({}, {}, {})
+    layers = _build_layers(model, operations, fitted.codes)
+    backup = Backup(model)
+    try:
+        while layers:  # so that no expert's layer outlives its copy in the stacks
+            path = next(iter(layers))
+            backup.making_room(partial(_install, model, path, *layers.pop(path)))
+        for name, values in fitted.parameters.items():
+            owner, _, member = name.rpartition(".")
+            old = model.get_parameter(name)
+            new = nn.Parameter(values.to(old), old.requires_grad)
+            backup.assign(model.get_submodule(owner)._parameters, member, new)
+        _untie(model, backup)
+        backup.making_room(partial(group_experts, model))
+        fuse_gated_mlps(model)
+        if fitted.factors:
+            attach_factors(model, fitted.factors)
+    except BaseException:
+        backup.restore()
+        raise
+
+
+def _install(model: nn.Module, path: str, layer: MXFP4Linear, device: torch.device) -> None:
+    unstack_around(model, path)
+    if model.get_submodule(path) is not layer:  # its parent may stand at several names
+        replace(model, path, layer.to(device))
 
 
 def unstack_around(model: nn.Module, name: str) -> None:
@@ -75,15 +90,23 @@ def _build_layers(
     return layers
 
 
-def _untie(model: nn.Module) -> None:
+def _untie(model: nn.Module, backup: Backup) -> None:
     """Keep Transformers from tying the embedding to a head that now has weights of its own."""
+    copies: dict[int, Any] = {}  # another model may share the configs
     for owner in model.modules():
-        tied = owner.__dict__.get("all_tied_weights_keys") or {}
-        for follower in [key for key in tied if key.endswith(".weight")]:
-            if isinstance(owner.get_submodule(follower.removesuffix(".weight")), MXFP4Linear):
-                del tied[follower]
-                config: Any = owner.config
-                config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        tied = vars(owner).get("all_tied_weights_keys") or {}
+        still_tied = {
+            key: leader
+            for key, leader in tied.items()
+            if not isinstance(owner.get_submodule(key.rpartition(".")[0]), MXFP4Linear)
+        }
+        if len(still_tied) < len(tied):
+            backup.assign(vars(owner), "all_tied_weights_keys", still_tied)
+            config: Any = copy.deepcopy(owner.config, copies)
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    for owner in model.modules():
+        if (config := copies.get(id(vars(owner).get("config")))) is not None:
+            backup.assign(vars(owner), "config", config)
 
 
 def _rounded(weight: torch.Tensor, operation: Operation) -> Codes:

@@ -43,7 +43,9 @@ def test_calibration_keeps_the_models_function(kind, ids_file, tmp_path, monkeyp
 
     monkeypatch.setattr(Regression, "solve", lambda self: (self.weight, self.hessian))
     monkeypatch.setattr(gptq, "fit", keep)
-    report = convert(tmp_path / "in", tmp_path / "out", calibrator=Calibration(ids_file))
+    report = convert(
+        tmp_path / "in", tmp_path / "out", calibrator=Calibration(ids_file, smooth=True)
+    )
     assert sorted(report.calibrated) == sorted(report.errors)
 
     model = load_model(tmp_path / "out")
@@ -136,10 +138,16 @@ def test_repetitive_text_gets_a_warning_and_no_tokenizer_an_error(
 def test_a_model_in_memory_is_fitted_like_its_checkpoint(kind, ids_file, tmp_path):
     model = with_outliers(tiny_model(kind))
     model.save_pretrained(tmp_path / "in")
-    convert(tmp_path / "in", tmp_path / "out", calibrator=Calibration(ids_file), scheme="w4a4")
+    convert(
+        tmp_path / "in",
+        tmp_path / "out",
+        calibrator=Calibration(ids_file, smooth=True),
+        scheme="w4a4",
+    )
     converted, before = load_model(tmp_path / "out"), copy.deepcopy(model.state_dict())
     layers = mxfp4_layers(converted)
-    codes, changed = fit_model(model.train(), dict.fromkeys(layers, Operation(W4A4)), ids_file)
+    operations = dict.fromkeys(layers, Operation(W4A4))
+    codes, changed, _ = fit_model(model.train(), operations, ids_file, smooth=True)
     assert model.training
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert changed

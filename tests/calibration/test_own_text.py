@@ -14,7 +14,7 @@ from mxfp4_linear.weights.checkpoints.convert import convert
 from mxfp4_linear.weights.checkpoints.plan import Choices, Plan
 from mxfp4_linear.weights.checkpoints.source import Source
 from tests.checkpoints.helpers import SOURCE, logits, mxfp4_layers
-from tests.checkpoints.models import tiny_model
+from tests.checkpoints.models import NO_HEAD_DIM, build_model, tiny_model
 
 
 def test_the_model_writes_its_own_text(cli, source_with_tokenizer, tmp_path):
@@ -101,3 +101,9 @@ def test_an_interruption_leaves_nothing(stage, source_with_tokenizer, tmp_path, 
     with pytest.raises(KeyboardInterrupt):
         convert(source_with_tokenizer, tmp_path / "out", calibrator=Calibration(tokens=256))
     assert not list(tmp_path.iterdir())
+
+
+def test_nothing_is_advised_that_would_refuse_the_model(cli, tmp_path):
+    build_model("BertModel", NO_HEAD_DIM).save_pretrained(tmp_path / "in")
+    outcome = cli("convert", tmp_path / "in", tmp_path / "out")
+    assert outcome.status == 0 and "mxfp4-linear" not in outcome.out

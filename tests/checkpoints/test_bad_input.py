@@ -315,3 +315,8 @@ def test_tensors_that_cannot_be_trusted_are_refused_by_name(edit, message, cli, 
     with pytest.raises(MXFP4Error, match=message):
         load_model(folder)
     assert message.partition(": ")[0] in cli("inspect", folder).status
+
+
+def test_a_path_that_is_not_utf_8_is_refused_by_name():
+    with pytest.raises(MXFP4Error, match=r"caf.*not UTF-8"):
+        convert(os.fsdecode(b"caf\xe9"), "out")

@@ -42,4 +42,4 @@ def test_demo(example, source_with_tokenizer):
     printed = example("demo.py", source_with_tokenizer)
     assert "kB saved" in printed
     assert re.findall(r"(w4a\d+) on \w+, backend: \w+", printed) == ["w4a8"]
-    assert "rotated, calibrated" in printed
+    assert "w4a8, calibrated" in printed

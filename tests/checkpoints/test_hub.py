@@ -1,8 +1,11 @@
 """Hub names, against a hub that is a folder and a cache laid out as the real one is."""
 
+import shutil
+from unittest import mock
+
 import huggingface_hub
 import pytest
-from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
 from huggingface_hub.utils import filter_repo_objects
 
 from mxfp4_linear import MXFP4Error
@@ -37,7 +40,13 @@ class Hub:
             link = self.snapshot(revision) / file
             link.parent.mkdir(parents=True, exist_ok=True)
             link.unlink(missing_ok=True)
-            link.symlink_to(self.remote / revision / file)
+            blob = (
+                self.snapshot(revision).parents[1]
+                / "blobs"
+                / f"{revision}-{file}".replace("/", "-")
+            )
+            blob.parent.mkdir(exist_ok=True)
+            link.symlink_to(shutil.copy(self.remote / revision / file, blob))
         return str(self.snapshot(revision))
 
 
@@ -64,6 +73,7 @@ def test_converting_also_fetches_side_folders_and_lists_what_it_did_not(hub, tmp
     for name in ("2_Dense/model.safetensors", "onnx/model.onnx"):
         (remote / name).parent.mkdir()
         (remote / name).write_text(name)
+    (remote / "modules.json").write_text('[{"path": "2_Dense"}]')
     assert list(convert(NAME, tmp_path / "out").left_out) == ["onnx/"]
     assert (tmp_path / "out" / "2_Dense" / "model.safetensors").exists()
     assert not (hub.snapshot("main") / "onnx").exists()
@@ -89,3 +99,20 @@ def test_a_model_that_is_partly_cached_opens_offline(hub):
     hub.is_online = False
     with pytest.warns(UserWarning, match="only its cached files"):
         assert len(Checkpoint.open(NAME).tensors) == 35
+
+
+def test_a_gated_model_is_named_as_such(monkeypatch):
+    error = GatedRepoError(
+        "401 Client Error.\n\nCannot access gated repo", response=mock.MagicMock()
+    )
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", mock.Mock(side_effect=error))
+    with pytest.raises(MXFP4Error, match=r"is gated; .*HF_TOKEN"):
+        Checkpoint.open(NAME)
+
+
+def test_an_adapter_beside_the_weights_on_the_hub_is_not_dropped(hub, tmp_path):
+    remote = edited_copy("source-bf16", hub.remote / "main")
+    for name in ("adapter_config.json", "adapter_model.bin"):
+        (remote / name).write_text("{}")
+    with pytest.raises(MXFP4Error, match="adapter"):
+        convert(NAME, tmp_path / "out")

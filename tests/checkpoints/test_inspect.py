@@ -150,3 +150,15 @@ def test_a_quantized_layer_that_engines_build_in_float_is_a_fault(tmp_path):
     tensors = {f"{name}.weight": codes, f"{name}.weight_scale": scales}
     (fault,) = inspect(write_checkpoint(tmp_path / "old", config, tensors)).faults
     assert name in fault and "only in float" in fault
+
+
+@pytest.mark.parametrize(
+    "lost", ["1.mlp.down_proj", "0.self_attn.k_proj", "0.mlp.gate_proj", "lm_head", "embed"]
+)
+def test_a_lost_layer_is_a_fault(lost, tmp_path):
+    def drop(tensors):
+        for name in [name for name in tensors if lost in name]:
+            del tensors[name]
+
+    (fault,) = inspect(edited_copy("ct-mxfp4a16", tmp_path / "in", tensors=drop)).faults
+    assert lost in fault or "missing" in fault

@@ -141,22 +141,6 @@ def test_layers_that_are_already_mxfp4_keep_their_bytes(fixture, tmp_path):
     assert inspect(out).faults == []
 
 
-def test_side_folders_are_carried_over_and_whatever_is_not_is_listed(tmp_path):
-    source = edited_copy("source-bf16", tmp_path / "in")
-    carried = ["1_Pooling/config.json", "2_Dense/model.safetensors", "codec/deep/er.bin", "a.txt"]
-    left = ["README.md", "consolidated.safetensors", "original/params.json", "quantize_config.json"]
-    for name in (*carried, *left, ".git/HEAD", "2_Dense/.DS_Store"):
-        (source / name).parent.mkdir(parents=True, exist_ok=True)
-        (source / name).write_text(name)
-    (source / "codec" / "loop").symlink_to(source)
-    (source / "self").symlink_to(source)
-    report, out = convert(source, tmp_path / "out"), tmp_path / "out"
-    written = {str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()}
-    assert written == {*carried, "config.json", "generation_config.json", "model.safetensors"}
-    assert all((out / name).read_text() == name for name in carried)
-    assert set(report.left_out) == {*left[:2], "original/", left[3], "self"}
-
-
 @pytest.mark.parametrize("block", ["model.layers.2", "mtp.layers.0"])
 def test_a_draft_in_a_file_of_its_own_is_converted_with_the_model(block, tmp_path):
     edit = lambda config: config.update(num_nextn_predict_layers=1)  # noqa: E731

@@ -1,12 +1,15 @@
+import itertools
+
 import pytest
 import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
 from torch import nn
 
 from mxfp4_linear import MXFP4Error, MXFP4Experts, MXFP4Linear, quantize, quantize_model
-from mxfp4_linear.integrations.recipe import Calibration
+from mxfp4_linear.integrations import swap
+from mxfp4_linear.integrations.recipe import Calibration, FittedModel
 from mxfp4_linear.operation import SCHEMES
-from tests.checkpoints.helpers import mxfp4_layers
+from tests.checkpoints.helpers import logits, mxfp4_layers
 from tests.checkpoints.models import tiny_model
 
 
@@ -132,6 +135,10 @@ def test_an_error_leaves_experts_stacked():
         (lambda layer: layer.register_state_dict_pre_hook(print), "hooks"),
         (lambda layer: setattr(layer, "forward", abs), "patched forward"),
         (lambda layer: layer.register_buffer("mask", torch.ones(32)), "also holds mask"),
+        (
+            lambda layer: setattr(layer, "weight", nn.Parameter(layer.weight.data.to_sparse())),
+            "sparse",
+        ),
         (float64_bias, "bias is torch.float64"),
     ],
 )
@@ -233,7 +240,7 @@ def test_a_layer_whose_weight_the_model_reads_stays(kind):
 
 def test_a_calibration_supplies_codes_and_new_parameters(monkeypatch):
     model, zeros = two_layers(), quantize(torch.zeros(64, 32))
-    fitted = {"0": zeros}, {"0.bias": torch.ones(64)}
+    fitted = FittedModel({"0": zeros}, {"0.bias": torch.ones(64)}, {})
     monkeypatch.setattr(Calibration, "fit_model", lambda *_: fitted)
     rounded = MXFP4Linear.from_linear(model[1][0])
     quantize_model(model, calibrate=True)
@@ -250,3 +257,42 @@ def test_schemes_by_pattern():
         quantize_model(two_layers(), scheme_for={"typo": "w4a16"})
     with pytest.raises(MXFP4Error, match="engines fuse"):
         quantize_model(tiny_model("mistral"), scheme_for={"k_proj": "w4a16"})
+
+
+@pytest.mark.filterwarnings("ignore:Quantized")
+@pytest.mark.parametrize("step", ["_install", "_untie", "group_experts", "attach_factors"])
+def test_an_interruption_at_any_step_undoes_all(step, monkeypatch):
+    model = tiny_model("qwen2_moe")
+    before = [(module, type(module)) for module in model.modules()], logits(model)
+    original, calls = getattr(swap, step), itertools.count()
+
+    def interrupted(*arguments):
+        original(*arguments)
+        if step != "_install" or next(calls) == 12:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(swap, step, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        quantize_model(model, calibration=torch.randint(3, 100, (2, 128)), smooth=True)
+    assert [(module, type(module)) for module in model.modules()] == before[0]
+    assert torch.equal(logits(model), before[1])
+    assert not any(hasattr(module, "smoothing_factors") for module in model.modules())
+
+
+@pytest.mark.parametrize("failures", [1, 100])
+def test_without_memory_float_weights_are_offloaded_or_all_is_undone(failures, monkeypatch):
+    model, x = two_layers(), torch.randn(2, 32)
+    wanted, install, calls = model(x), swap._install, itertools.count()
+
+    def scarce(*arguments):
+        if 0 < next(calls) <= failures:
+            raise torch.OutOfMemoryError
+        install(*arguments)
+
+    monkeypatch.setattr(swap, "_install", scarce)
+    if failures == 1:
+        assert quantize_model(model).quantized == list(mxfp4_layers(model))
+    else:
+        with pytest.raises(torch.OutOfMemoryError):
+            quantize_model(model)
+        assert torch.equal(model(x), wanted)

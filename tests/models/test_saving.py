@@ -119,6 +119,7 @@ def source_with_draft(tmp_path):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling" / "config.json").write_text("{}")
+    (folder / "modules.json").write_text('[{"path": "1_Pooling"}]')
     (folder / "recipe.yaml").write_text("")
     return folder
 

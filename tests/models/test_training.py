@@ -1,6 +1,7 @@
 """PEFT and Trainer on quantized models, each against the float model of the same values."""
 
 import copy
+import subprocess
 import sys
 
 import pytest
@@ -10,8 +11,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 
 from mxfp4_linear import MXFP4Error, MXFP4Linear, quantize_model
 from mxfp4_linear.format import rotate_blocks
-from mxfp4_linear.integrations.patching import when_imported
-from tests.checkpoints.helpers import TOKENS, logits, mxfp4_layers
+from mxfp4_linear.integrations.patching import wrap
+from tests.checkpoints.helpers import ROOT, TOKENS, logits, mxfp4_layers
 from tests.checkpoints.models import TEXT, build_model
 from tests.models.helpers import MOE_MODELS, ONE_BLOCK, assert_same_logits, exact_pair, moe_pair
 
@@ -113,13 +114,23 @@ def test_trainer_asks_for_an_adapter(tmp_path, recwarn):
     assert not any("no adapter" in str(warning.message) for warning in recwarn)
 
 
-def test_a_library_is_extended_whether_it_is_imported_before_or_after(tmp_path, monkeypatch):
-    (tmp_path / "late_library.py").write_text("VALUE = 7")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    seen = []
-    when_imported("late_library", lambda module: seen.append(module.VALUE))
-    assert not seen
-    __import__("late_library")
-    when_imported("late_library", lambda module: seen.append(-module.VALUE))
-    assert seen == [7, -7]
+def test_a_function_that_has_moved_is_an_error():
+    with pytest.raises(MXFP4Error, match=r"Trainer\.no_such_method, .* is not in this version"):
+        wrap(transformers.Trainer, "no_such_method", print)
+
+
+def test_libraries_are_extended_by_the_first_layer_and_not_by_an_import():
+    program = """
+from transformers import PreTrainedModel
+stock = PreTrainedModel.save_pretrained
+from mxfp4_linear import MXFP4Linear, load_model, quantize_model
+assert PreTrainedModel.save_pretrained is stock
+MXFP4Linear(32, 32)
+assert PreTrainedModel.save_pretrained.__wrapped__ is stock
+from peft.tuners.lora import dora
+assert dora.dequantize_module_weight.__wrapped__
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr

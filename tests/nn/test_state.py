@@ -6,6 +6,7 @@ from safetensors.torch import load, save
 from torch import nn
 
 from mxfp4_linear import MXFP4Linear
+from mxfp4_linear.migrate import mark_rotated
 from tests import oracle
 from tests.oracle import random_input, random_weight
 
@@ -49,12 +50,14 @@ def test_unrotated_weights_do_not_load_into_a_rotated_layer():
 
 
 @pytest.mark.parametrize("keeps_version", [False, True])
-def test_a_state_that_cannot_say_loads_with_a_warning(keeps_version):
+def test_a_state_that_cannot_say_is_refused_until_it_is_marked(keeps_version):
     state, layer = rotated().state_dict(), empty(rotate=True)
     del state["input_rotation"]
     state._metadata[""]["version"] = 1
-    with pytest.warns(UserWarning, match="do not say whether they are rotated"):
-        layer.load_state_dict(state if keeps_version else dict(state))
+    with pytest.raises(RuntimeError, match=r"do not say that they are rotated.*mark_rotated"):
+        layer.load_state_dict(state if keeps_version else dict(state), strict=False)
+    assert not layer(X).any()
+    layer.load_state_dict(mark_rotated(state, layer))
     assert torch.equal(layer(X), rotated()(X))
 
 

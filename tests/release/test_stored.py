@@ -19,6 +19,7 @@ from mxfp4_linear import (
     load_model,
     quantize_model,
 )
+from mxfp4_linear.migrate import mark_rotated
 from mxfp4_linear.weights.checkpoints.inspection import inspect
 from tests.release import stored
 from tests.release.stored import FIRST, INPUT, SECOND, opened, output_of
@@ -84,7 +85,7 @@ def test_a_module_takes_its_state_from_either_kind_of_file(path):
             module = MXFP4Experts(3, 64, 32, "static" in path.name, **options)
         else:
             module = MXFP4Linear(64, 40, **(stored.LAYERS | stored.SECOND_LAYERS)[path.name])
-        module.load_state_dict(state)
+        module.load_state_dict(mark_rotated(state, module) if path.parent == FIRST else state)
         assert_gives(module, path)
 
 
@@ -125,7 +126,8 @@ def test_a_pickle_runs_and_is_copied_and_stored_again(path):
 )
 def test_a_loaded_models_state_replaces_every_weight(path, base):
     model = blanked(loaded(path.with_name(base)))
-    model.load_state_dict(state_of(path))
+    state = state_of(path)
+    model.load_state_dict(mark_rotated(state, model) if path.parent == FIRST else state)
     assert_gives(model, path)
 
 

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -15,14 +16,17 @@ from mxfp4_linear.integrations.fusion import fuse_gated_mlps
 from mxfp4_linear.integrations.grouped import group_experts
 from mxfp4_linear.integrations.linears import is_linear, is_plain_linear
 from mxfp4_linear.integrations.recipe import Recipe
+from mxfp4_linear.integrations.smoothed import attach_factors
 from mxfp4_linear.integrations.survey import TIED, survey
 from mxfp4_linear.integrations.swap import swap_layers
 from mxfp4_linear.integrations.transformers.rearranging import Placed, RearrangedError, Rows
 from mxfp4_linear.integrations.transformers.skeleton import Skeleton
 from mxfp4_linear.integrations.weight_reads import layers_read_directly
 from mxfp4_linear.operation import DEFAULT_SCHEME, Scheme, scheme_named
-from mxfp4_linear.weights.checkpoints.checkpoint import Checkpoint
+from mxfp4_linear.weights.checkpoints import smoothing
+from mxfp4_linear.weights.checkpoints.checkpoint import SMOOTHING_FILE, Checkpoint
 from mxfp4_linear.weights.checkpoints.float_layer import FloatLayer
+from mxfp4_linear.weights.checkpoints.hub import HubModel
 from mxfp4_linear.weights.checkpoints.source import Source
 from mxfp4_linear.weights.checkpoints.stored import LayerTensors, QuantizedCheckpoint, StoredLayer
 from mxfp4_linear.weights.models.architectures import EXPERT_NAME, fused_name
@@ -62,8 +66,18 @@ class FromQuantized:
                 self.skeleton.fill_float(path, layer.rows.gather(decoded))
         group_experts(self.skeleton.model)
         fuse_gated_mlps(self.skeleton.model)
+        if smoothing.is_smoothed(self.stored.checkpoint.config):
+            attach_factors(self.skeleton.model, smoothing.read_factors(self._smoothing_file()))
         for note in self.stored.notes:
             warnings.warn(f"{self.stored.checkpoint.folder}: {note}", stacklevel=2)
+
+    def _smoothing_file(self) -> Path:
+        """From the hub, `from_pretrained` has fetched only the weights."""
+        folder, config = self.stored.checkpoint.folder, self.skeleton.model.config
+        if not (folder / SMOOTHING_FILE).exists() and folder.parent.name == "snapshots":
+            with suppress(MXFP4Error):
+                HubModel(config.name_or_path, folder.name).fetch([SMOOTHING_FILE], SMOOTHING_FILE)
+        return folder / SMOOTHING_FILE
 
     def _vacate(self, path: str, layer: Placed[StoredLayer | FloatLayer]) -> None:
         with naming(layer.name):

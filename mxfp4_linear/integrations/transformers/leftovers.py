@@ -2,8 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,9 +14,11 @@ from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.weights.checkpoints.checkpoint import (
     CONFIG_FILE,
     INDEX_FILE,
+    SMOOTHING_FILE,
     WEIGHTS_FILE,
     Checkpoint,
     read_json,
+    weight_files,
 )
 from mxfp4_linear.weights.checkpoints.destination import write_json
 from mxfp4_linear.weights.checkpoints.output import Tensors
@@ -32,7 +33,7 @@ _CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", "k_proj.output_scale", "v_
 # Tokenizers and processors save themselves, and an old file of theirs could override a new one.
 _SAVED_BY_OTHERS = (
     *("*token*", "vocab*", "merges*", "*.model", "*chat_template*", "*processor*"),
-    "generation_config.json",
+    *("generation_config.json", "smoothing"),
 )
 
 
@@ -100,41 +101,36 @@ class Leftovers:
         drafts = Drafts() if holds_drafts else Drafts.read(checkpoint)
         return cls(drafts, checkpoint.folder, files, left_out)
 
+    def stale_files(self, folder: Path) -> list[Path]:
+        """The weights of an earlier checkpoint in `folder`, with any file of drafts."""
+        files = [folder / name for name in (WEIGHTS_FILE, INDEX_FILE, _DRAFT_FILE, SMOOTHING_FILE)]
+        files += folder.glob("model-?????-of-?????.safetensors")
+        with suppress(MXFP4Error):
+            files += weight_files(folder)
+        own = (file.path for file in self.drafts.files if _version(file.path) == file)
+        return files + [folder / p.name for p in own if p.parent.resolve() == folder.resolve()]
 
-@contextmanager
-def completing(folder: Path, leftovers: Leftovers, drafts: Tensors) -> Iterator[None]:
-    """Once Transformers has written the weights, add the leftovers and remove what is stale."""
-    entries = folder / WEIGHTS_FILE, folder / INDEX_FILE
-    before = [_version(path) for path in entries]
-    yield
-    written = [path for path, was in zip(entries, before, strict=True) if _version(path) != was]
-    if not written:  # another rank writes, or these weights are a variant beside the usual ones
-        return
-    # Loaders take one file before an index, and engines an index before the files.
-    for path in {*entries, folder / _DRAFT_FILE}.difference(written):
-        path.unlink(missing_ok=True)
-    for file in leftovers.drafts.files:  # the source's own file of drafts, when saving over it
-        if _version(file.path) == file and file.path.parent.samefile(folder):
-            file.path.unlink()
-    if drafts:
-        save_file(
-            {k: v.contiguous() for k, v in drafts.items()}, folder / _DRAFT_FILE, {"format": "pt"}
-        )
-        if folder / INDEX_FILE in written:
-            index = read_json(folder / INDEX_FILE)
-            index["weight_map"] |= dict.fromkeys(drafts, _DRAFT_FILE)
-            write_json(folder / INDEX_FILE, index)
-    source = leftovers.source
-    new = [
-        path
-        for path in leftovers.files
-        if not (folder / path.relative_to(source)).exists()
-        and not path.resolve().is_relative_to(folder.resolve())
-    ]
-    copy_side_files(new, source, folder)
-    if leftovers.left_out and source.resolve() != folder.resolve():
-        listed = ", ".join(f"{name!r} ({why})" for name, why in leftovers.left_out.items())
-        logging.getLogger(__name__).warning("Left out of %s: %s", folder, listed)
+    def add_to(self, stage: Path, folder: Path, drafts: Tensors) -> None:
+        """Complete what Transformers wrote to `stage`, which is on its way to `folder`."""
+        if drafts:
+            tensors = {name: tensor.contiguous() for name, tensor in drafts.items()}
+            save_file(tensors, stage / _DRAFT_FILE, {"format": "pt"})
+            if (stage / INDEX_FILE).exists():
+                index = read_json(stage / INDEX_FILE)
+                index["weight_map"] |= dict.fromkeys(drafts, _DRAFT_FILE)
+                write_json(stage / INDEX_FILE, index)
+        if self.source.resolve() == folder.resolve():
+            return
+        names = [path.relative_to(self.source) for path in self.files]
+        names = [name for name in names if not any((f / name).exists() for f in (stage, folder))]
+        copy_side_files([self.source / name for name in names], self.source, stage)
+        left_out = [f"{name!r} ({why})" for name, why in self.left_out.items()]
+        for heading, listed in (
+            ("Copied to", [repr(str(n)) for n in names]),
+            ("Left out of", left_out),
+        ):
+            if listed:
+                logging.getLogger(__name__).warning("%s %s: %s", heading, folder, ", ".join(listed))
 
 
 def _source_folder(model: Any) -> Path:

@@ -45,6 +45,7 @@ def load_model(
     """
     scheme = None if scheme is None else checked_scheme(scheme)
     opened = Checkpoint.open(checkpoint, revision)
+    opened.refuse_adapter("use from_pretrained, which loads it too, or move it away")
     stored = QuantizedCheckpoint.require(opened)
     config = StoredConfig(opened.quantization_config)
     config.scheme = scheme or config.scheme
@@ -145,8 +146,8 @@ def _plain_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _model_class(config: Any) -> Any:
-    for name in config.architectures or ():
-        named = getattr(transformers, name, None)
+    for name in config.architectures if isinstance(config.architectures, list) else ():
+        named = getattr(transformers, str(name), None)
         if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
             return named
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:

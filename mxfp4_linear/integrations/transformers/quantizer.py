@@ -2,12 +2,11 @@
 
 import copy
 import importlib.util
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import (
     AUTO_QUANTIZATION_CONFIG_MAPPING,
@@ -17,13 +16,8 @@ from transformers.quantizers.auto import (
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from mxfp4_linear.errors import MXFP4Error
-from mxfp4_linear.integrations import extensions  # noqa: F401
-from mxfp4_linear.integrations.linears import count_packed_too, layers_to_save
-from mxfp4_linear.integrations.patching import wrap
 from mxfp4_linear.integrations.recipe import Calibration, Recipe
 from mxfp4_linear.integrations.transformers.filling import FromFloat, FromQuantized
-from mxfp4_linear.integrations.transformers.leftovers import Leftovers, completing
-from mxfp4_linear.integrations.transformers.saving import export
 from mxfp4_linear.integrations.transformers.skeleton import Skeleton
 from mxfp4_linear.operation import DEFAULT_SCHEME, SCHEMES, checked_scheme
 from mxfp4_linear.weights.checkpoints.checkpoint import Checkpoint
@@ -73,6 +67,7 @@ class MXFP4Config(QuantizationConfigMixin):
         calibration_tokens: int | None = None,
         seed: int = 0,
         tokenizer: Any = None,
+        smooth: bool = False,
     ) -> None:
         self.quant_method = METHOD  # type: ignore[assignment]
         self.scheme = checked_scheme(scheme)
@@ -80,7 +75,9 @@ class MXFP4Config(QuantizationConfigMixin):
         self.rotate = rotate
         if scheme_for:
             self.scheme_for = Recipe.of(scheme, rotate, scheme_for).scheme_for
-        if asked := Calibration.asked(calibrate, calibration, calibration_tokens, seed, tokenizer):
+        if asked := Calibration.asked(
+            calibrate, calibration, calibration_tokens, seed, tokenizer, smooth
+        ):
             self._calibration = asked
 
     def to_dict(self) -> dict[str, Any]:
@@ -172,38 +169,6 @@ class MXFP4Quantizer(HfQuantizer):
         return True
 
 
-def _save_pretrained(
-    save: Callable[..., Any], model: Any, save_directory: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """Write a real checkpoint for any model with MXFP4 layers, however it came by them."""
-    only_adapter_is_saved = getattr(model, "_hf_peft_config_loaded", False)
-    if only_adapter_is_saved or not layers_to_save(model):
-        return save(model, save_directory, *args, **kwargs)
-    if getattr(model, "hf_quantizer", None) is None:
-        model.hf_quantizer = MXFP4Quantizer(MXFP4Config())
-    quantizer = model.hf_quantizer
-    if not isinstance(quantizer, MXFP4Quantizer):
-        raise MXFP4Error(
-            f"cannot save MXFP4 layers beside those of {type(quantizer).__name__}; "
-            "quantize the float model, or use `mxfp4-linear convert`"
-        )
-    leftovers = Leftovers.of(model)
-    quantizer.state, drafts, config = export(model, _dialect_to_keep(model), leftovers.drafts)
-    try:
-        model.config.quantization_config = StoredConfig(config)
-        with completing(Path(save_directory), leftovers, drafts):
-            return save(model, save_directory, *args, **kwargs)
-    finally:
-        del quantizer.state
-
-
-def _dialect_to_keep(model: Any) -> str | None:
-    """Quark's is the default where it suits, and a rotation is safe only in our own."""
-    was = model.hf_quantizer.quantization_config.to_dict()["quant_method"]
-    is_rotated = any(layer.rotate for layer in layers_to_save(model).values())
-    return was if was == compressed_tensors.NAME and not is_rotated else None
-
-
 def _stand_in_for(dialect: str, has_loader: bool) -> None:
     """Let `from_pretrained` read a dialect's MXFP4 checkpoints, and leave it its other kinds.
 
@@ -226,5 +191,3 @@ def _stand_in_for(dialect: str, has_loader: bool) -> None:
 
 for _dialect, _package in _PACKAGE_OF_DIALECT.items():
     _stand_in_for(_dialect, has_loader=importlib.util.find_spec(_package) is not None)
-wrap(PreTrainedModel, "save_pretrained", _save_pretrained)
-wrap(PreTrainedModel, "num_parameters", count_packed_too)

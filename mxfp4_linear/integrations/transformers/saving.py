@@ -1,6 +1,8 @@
 """A live model's state as a Quark or compressed-tensors checkpoint, for `save_pretrained`."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,30 +13,78 @@ from transformers.core_model_loading import revert_weight_conversion
 from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.integrations import experts
 from mxfp4_linear.integrations.linears import mxfp4_layers
-from mxfp4_linear.integrations.transformers.leftovers import Drafts
+from mxfp4_linear.integrations.smoothed import factors_of, smoothed_modules
+from mxfp4_linear.integrations.transformers.leftovers import Drafts, Leftovers
+from mxfp4_linear.integrations.transformers.quantizer import (
+    MXFP4Config,
+    MXFP4Quantizer,
+    StoredConfig,
+)
 from mxfp4_linear.integrations.transformers.rearranging import Rows, reversed_converters, trace
 from mxfp4_linear.layer import MXFP4Linear
 from mxfp4_linear.operation import Operation, scheme_named
+from mxfp4_linear.weights.checkpoints import smoothing
+from mxfp4_linear.weights.checkpoints.dialects import compressed_tensors
 from mxfp4_linear.weights.checkpoints.output import Output, Tensors
 from mxfp4_linear.weights.checkpoints.stored import LayerTensors
+from mxfp4_linear.weights.checkpoints.update import staged_update
 from mxfp4_linear.weights.models.architectures import (
     EXPERT_NAME,
     NUMBERED_PROJECTIONS,
     fused_name,
 )
 from mxfp4_linear.weights.models.names import summarize
-from mxfp4_linear.weights.models.selection import IGNORED, TOWER, is_tower
+from mxfp4_linear.weights.models.selection import IGNORED, TOWER, is_head, is_tower
 
 # They describe the format that the model was loaded from.
 _STALE_SETTINGS = ("expert_dtype", "compression_config")
 
 
+def write(save: Callable[..., None], model: Any, folder: Path, options: dict[str, Any]) -> None:
+    """Write a real checkpoint for any model with MXFP4 layers, however it came by them."""
+    held = {name: vars(model).get(name) for name in ("config", "hf_quantizer")}
+    if not isinstance(held["hf_quantizer"], MXFP4Quantizer | None):
+        raise MXFP4Error(
+            f"cannot save MXFP4 layers beside those of {type(model.hf_quantizer).__name__}; "
+            "quantize the float model, or use `mxfp4-linear convert`"
+        )
+    leftovers, quantizer = Leftovers.of(model), MXFP4Quantizer(MXFP4Config())
+    quantizer.state, drafts, described = export(model, options.get("state_dict"), leftovers.drafts)
+    config = copy.deepcopy(model.config)  # another model may share it
+    config.quantization_config = StoredConfig(described)
+    for part in (config, config.get_text_config()):
+        for setting in _STALE_SETTINGS:
+            vars(part).pop(setting, None)
+        if any(map(is_head, mxfp4_layers(model))):
+            part.tie_word_embeddings = False
+    if smoothed_modules(model):
+        setattr(config, smoothing.RECORD, smoothing.marked_as_smoothed(vars(config)))
+    try:
+        vars(model).update(config=config, hf_quantizer=quantizer)
+        with staged_update(folder, leftovers.stale_files(folder)) as stage:
+            save(stage, **options)
+            if any(stage.iterdir()):  # or else another rank writes
+                leftovers.add_to(stage, folder, drafts)
+                if factors := factors_of(model):
+                    smoothing.write_factors(stage, factors)
+    finally:
+        vars(model).update(held)
+
+
+def _dialect_to_keep(model: Any) -> str | None:
+    """Quark's is the default where it suits, and a rotation is safe only in our own."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    was = quantizer and quantizer.quantization_config.to_dict()["quant_method"]
+    is_rotated = any(layer.rotate for layer in mxfp4_layers(model).values())
+    return was if was == compressed_tensors.NAME and not is_rotated else None
+
+
 def export(
-    model: Any, dialect: str | None, drafts: Drafts
+    model: Any, given: Tensors | None, drafts: Drafts
 ) -> tuple[Tensors, Tensors, dict[str, Any]]:
     """Return the model's state, its drafts' tensors, and the `quantization_config` of both."""
     modules = dict(model.named_modules(remove_duplicate=False))
-    state, live = _take_out_layers(model)
+    state, live = _take_out_layers(model, given)
     layers = {}
     for name, rows in _stored_layers(model, live).items():
         with naming(f"cannot save {rows.sources[0]}"):
@@ -52,7 +102,7 @@ def export(
         name: TOWER if towers_are_float and is_tower(name) else IGNORED
         for name in (*names.of_float_layers(floats), *floats, *drafts.float_layers)
     }
-    output = Output(operations, skipped, model.config.to_dict(), dialect)
+    output = Output(operations, skipped, model.config.to_dict(), _dialect_to_keep(model))
     whole_blocks = {fused_name(name) for name in layers if output.is_interleaved(name)}
     if parted := [path for path in floats if fused_name(path) in whole_blocks]:
         raise MXFP4Error(
@@ -60,25 +110,37 @@ def export(
             "experts in one form; quantize all of them, or none"
         )
     state |= _tensors(output, layers)
-    for config in (model.config, model.config.get_text_config()):
-        for setting in _STALE_SETTINGS:
-            vars(config).pop(setting, None)
     state = {names.numbered(key): tensor for key, tensor in state.items()}
     return state, drafts.tensors | _tensors(output, drafts.layers), output.config()
 
 
-def _take_out_layers(model: Any) -> tuple[Tensors, dict[str, LayerTensors]]:
+def _take_out_layers(model: Any, given: Tensors | None) -> tuple[Tensors, dict[str, LayerTensors]]:
     """Return the rest of the state, and the layers. Only an expert takes its bias along."""
     live = mxfp4_layers(model)
     state: Tensors = {}
     own: dict[str, Tensors] = {path: {} for path in live}
-    for key, tensor in model.state_dict().items():
+    for key, tensor in (model.state_dict() if given is None else given).items():
         path, _, member = key.rpartition(".")
         if path in own and (member != "bias" or EXPERT_NAME.fullmatch(path)):
             own[path][member] = tensor
         else:
             state[key] = tensor
+    for path, layer in live.items() if given is not None else ():
+        _check_given(layer, path, own[path])
     return state, {path: _layer_tensors(live[path], own[path]) for path in live}
+
+
+def _check_given(layer: MXFP4Linear, path: str, state: Tensors) -> None:
+    """A layer of the same kind must take it, or the checkpoint would not load."""
+    sizes = layer.in_features, layer.out_features, "bias" in state
+    twin = MXFP4Linear(*sizes, "meta", rotate=layer.rotate)
+    try:
+        twin.load_state_dict(state, assign=True)
+    except RuntimeError as error:
+        cause = " ".join(str(error).split()[6:])
+        raise MXFP4Error(
+            f"cannot save this state_dict=, which does not fit {path}: {cause}"
+        ) from None
 
 
 def _layer_tensors(layer: MXFP4Linear, state: Tensors) -> LayerTensors:

@@ -1,8 +1,6 @@
 """A checkpoint's files: opening them, and checking that they belong together."""
 
 import glob
-import json
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -13,19 +11,23 @@ from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.weights.checkpoints import limits, side_files
 from mxfp4_linear.weights.checkpoints.hub import HubModel, Location, as_hub_model, local_path
 from mxfp4_linear.weights.checkpoints.tensor_files import (
+    CONFIG_FILE,
     FileVersion,
     StoredTensor,
+    is_there,
     read_header,
+    read_json,
     reading,
-    refuse_lfs_pointer,
 )
 from mxfp4_linear.weights.models.architectures import is_draft
 from mxfp4_linear.weights.models.names import natural_order
 
-CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
+SMOOTHING_FILE = "smoothing/factors.safetensors"  # engines load every such file at the top
+
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _MODELOPT_FILE = "hf_quant_config.json"
 _DRAFT_FILES = ("*mtp*.safetensors", "*draft*.safetensors", "*nextn*.safetensors")
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
@@ -91,34 +93,35 @@ class Checkpoint:
 
     def side_files(self) -> list[Path]:
         """The tokenizer and the like: the files beside the weights that are already at hand."""
-        names = (name for name, why in self._other_files([]).items() if why is None)
-        return [self.folder / n for n in names if "/" not in n or n.endswith(".jinja")]
+        patterns = (*side_files.LOADED_BY_NAME, "additional_chat_templates/*.jinja")
+        return sorted(path for pattern in patterns for path in self.folder.glob(pattern))
 
     def sort_other_files(self) -> tuple[list[Path], dict[str, str]]:
         """Return all files that a copy carries over, fetched, and those left out, with reasons."""
-        files = self._other_files(self.hub_model.file_names() if self.hub_model else [])
-        carried = [name for name, why in files.items() if why is None]
-        if self.hub_model and carried:
-            self.hub_model.fetch(list(map(glob.escape, carried)), CONFIG_FILE)
-        left_out = {
-            "".join(name.partition("/")[:2]): why for name, why in files.items() if why is not None
-        }
-        return [self.folder / name for name in carried], left_out
+        own = {CONFIG_FILE, INDEX_FILE, *(tensor.path.name for tensor in self.tensors.values())}
+        files = side_files.SideFiles(self.folder, own, self.hub_model)
+        return [self.folder / name for name in files.needed], files.left_out
+
+    def refuse_adapter(self, remedy: str) -> None:
+        """Transformers loads an adapter beside the weights as a part of the model."""
+        config, *weights = _ADAPTER_FILES
+        if (self.folder / config).exists():
+            remote = self.hub_model.file_names() if self.hub_model else []
+            for name in weights:
+                if name in remote or is_there(self.folder / name):
+                    raise MXFP4Error(
+                        f"{self.folder}: the adapter in {name} would be dropped; {remedy}"
+                    )
 
     def check_unchanged(self) -> None:
         for file in {*self.descriptions, *(tensor.file for tensor in self.tensors.values())}:
             with reading(file.path):
                 file.check()
 
-    def _other_files(self, remote: Sequence[str]) -> dict[str, str | None]:
-        own = {CONFIG_FILE, INDEX_FILE, *(tensor.path.name for tensor in self.tensors.values())}
-        names = sorted({*side_files.files_in(self.folder), *remote} - own)
-        return {n: side_files.reason_to_leave(n) for n in names if not side_files.is_clutter(n)}
-
     def _drafts_beside(self, files: Sequence[Path]) -> dict[str, StoredTensor]:
         """Some releases keep their draft blocks in a file that the index does not list."""
         drafts: dict[str, StoredTensor] = {}
-        for path in sorted(set(self.folder.glob("*.safetensors")) - set(files)):
+        for path in sorted(set(filter(is_there, self.folder.glob("*.safetensors"))) - set(files)):
             try:
                 found, _ = read_header(path)
             except MXFP4Error:
@@ -150,7 +153,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def weight_files(folder: Path) -> list[Path]:
     """Return the files that Transformers would load, never whatever else lies beside them."""
-    if os.path.lexists(folder / WEIGHTS_FILE):
+    if is_there(folder / WEIGHTS_FILE):
         return [folder / WEIGHTS_FILE]
     if shards := _shards(folder):
         return shards
@@ -166,24 +169,6 @@ def weight_files(folder: Path) -> list[Path]:
         raise MXFP4Error(f"there is no {WEIGHTS_FILE} and no {INDEX_FILE}")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    with reading(path):
-        if (size := FileVersion.of(path).size) > limits.JSON_BYTES:
-            raise MXFP4Error(
-                f"it has {size:,} bytes, over the limit of {limits.JSON_BYTES:,}; download it again"
-            )
-        raw = path.read_bytes()
-        refuse_lfs_pointer(raw)
-        try:
-            content = json.loads(raw)  # from bytes, it finds the encoding and any byte-order mark
-        except (ValueError, RecursionError) as error:
-            raise MXFP4Error(f"not valid JSON: {error}") from None
-        if not isinstance(content, dict):
-            raise MXFP4Error(f"holds a JSON {type(content).__name__}, where an object is needed")
-        limits.check_depth(content)
-        return content
-
-
 def _weight_map(folder: Path) -> dict[str, str]:
     path = folder / INDEX_FILE
     weight_map = read_json(path).get("weight_map")
@@ -197,7 +182,7 @@ def _weight_map(folder: Path) -> dict[str, str]:
 
 
 def _shards(folder: Path) -> list[Path]:
-    if not os.path.lexists(folder / INDEX_FILE):
+    if not is_there(folder / INDEX_FILE):
         return []
     return [folder / name for name in sorted(set(_weight_map(folder).values()))]
 
@@ -209,7 +194,8 @@ def _check_index(folder: Path, tensors: dict[str, StoredTensor]) -> None:
 
 
 def _download(model: HubModel) -> Path:
-    folder = model.fetch([*side_files.CARRIED, WEIGHTS_FILE, *_DRAFT_FILES], CONFIG_FILE)
+    own = CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, SMOOTHING_FILE, _MODELOPT_FILE, _ADAPTER_FILES[0]
+    folder = model.fetch([*own, *side_files.LOADED_BY_NAME, *_DRAFT_FILES], CONFIG_FILE)
     if not (folder / WEIGHTS_FILE).exists():
         if not (shards := _shards(folder)):
             raise MXFP4Error(

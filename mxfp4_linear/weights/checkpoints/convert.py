@@ -12,6 +12,7 @@ import torch
 from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.format import NAN_SCALE, dequantize, quantize, rotate_blocks, row_slices
 from mxfp4_linear.operation import DEFAULT_SCHEME
+from mxfp4_linear.weights.checkpoints import smoothing
 from mxfp4_linear.weights.checkpoints.checkpoint import CONFIG_FILE, Checkpoint
 from mxfp4_linear.weights.checkpoints.destination import (
     SHARD_BYTES,
@@ -48,6 +49,12 @@ class ChangedTensor:
 
 
 @dataclass(frozen=True)
+class SmoothingFactors:
+    key: str
+    values: torch.Tensor
+
+
+@dataclass(frozen=True)
 class Report:
     output: Output
     source_bytes: int
@@ -57,11 +64,14 @@ class Report:
     skipped: dict[str, str]  # each layer left in float, with the reason
     kept: list[str]  # the layers that were already MXFP4
     lossy: dict[str, int]  # how many layers the source held in each other quantized format
+    copied: list[str]  # the files that were carried over
+    is_smoothed: bool
     left_out: dict[str, str]  # the source's files and tensors that were not carried over, and why
 
 
 Sparer = Callable[[Plan, torch.device], Mapping[str, str]]  # more layers to skip, with reasons
-Calibrator = Callable[[Plan, torch.device], Iterable[CalibratedLayer | ChangedTensor]]
+Calibrated = CalibratedLayer | ChangedTensor | SmoothingFactors
+Calibrator = Callable[[Plan, torch.device], Iterable[Calibrated]]
 Progress = Callable[[int, int], None]  # how much of the source is done, and its total
 
 
@@ -87,6 +97,7 @@ def convert(
     device, target = working_device(device), local_path(destination)
     check_destination(target, local_path(source))  # before any download
     checkpoint = Checkpoint.open(source, revision)
+    checkpoint.refuse_adapter("merge it with PEFT's merge_and_unload(), or move it away")
     plan = Plan(Source(checkpoint), Choices(scheme, dialect, rotate, ignore, scheme_for))
     carried, left_out = checkpoint.sort_other_files()
     if spare:
@@ -97,11 +108,14 @@ def convert(
 
     with staged_folder(target, size) as folder, torch.no_grad():
         copy_side_files(carried, checkpoint.folder, folder)
-        write_json(folder / CONFIG_FILE, plan.config())
         writing = _Writing(plan, ShardWriter(folder, specs, shard_bytes), device, progress)
         for fitted in calibrator(plan, device) if calibrator else ():
             writing.store(fitted)
-        calibrated = list(writing.errors)
+        calibrated, config = list(writing.errors), plan.config()
+        if writing.factors:
+            smoothing.write_factors(folder, writing.factors)
+            config[smoothing.RECORD] = smoothing.marked_as_smoothed(config)
+        write_json(folder / CONFIG_FILE, config)
         writing.keep_float_tensors()
         writing.keep_packed_layers()
         writing.round_remaining_layers()
@@ -112,6 +126,8 @@ def convert(
         *(plan.output, checkpoint.nbytes, size, writing.errors, calibrated, plan.skipped),
         kept=list(plan.kept),
         lossy=Counter(layer.encoding.label for layer in others if layer.encoding),
+        copied=[path.relative_to(checkpoint.folder).as_posix() for path in carried],
+        is_smoothed=smoothing.is_smoothed(config),
         left_out=left_out | dict.fromkeys(plan.dropped, "scales of the source's activations"),
     )
 
@@ -134,6 +150,7 @@ class _Writing:
         self.plan, self.shards, self.device, self.progress = plan, shards, device, progress
         self.errors: dict[str, float] = {}
         self.changed: dict[str, torch.Tensor] = {}
+        self.factors: smoothing.Factors = {}
         self.done = 0
         self.total = sum(tensor.spec.nbytes for tensor in plan.copied.values()) + sum(
             map(_stored_bytes, (*plan.quantized.values(), *plan.kept.values(), *plan.decoded))
@@ -163,8 +180,10 @@ class _Writing:
                 self._append(name, packed, scales)
             self._finish(layer)
 
-    def store(self, fitted: CalibratedLayer | ChangedTensor) -> None:
-        if isinstance(fitted, ChangedTensor):
+    def store(self, fitted: Calibrated) -> None:
+        if isinstance(fitted, SmoothingFactors):
+            self.factors[fitted.key] = fitted.values
+        elif isinstance(fitted, ChangedTensor):
             with naming(fitted.name):
                 self.changed[fitted.name] = check_finite(fitted.values.cpu())
         else:

@@ -50,7 +50,7 @@ def staged_folder(destination: Path, needed_bytes: int) -> Iterator[Path]:
             folder.mkdir()
             yield folder
             for path in folder.rglob("*"):
-                _flush(path)
+                flush(path)
             _refuse_existing(destination)
             folder.rename(destination)
     except OSError as error:
@@ -123,7 +123,7 @@ def _remove_abandoned(parent: Path) -> None:
                         shutil.rmtree(scratch)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     """Without this, a power cut could keep the rename and lose the data."""
     if path.is_file():
         with path.open("r+b") as file:

@@ -19,7 +19,12 @@ def local_path(location: Location) -> Path:
     if not isinstance(location, str | os.PathLike) or "\0" in str(location):
         raise MXFP4Error(f"{location!r} is not a path or a hub name")
     try:
+        str(location).encode()
         return Path(location).expanduser()
+    except UnicodeError:
+        raise MXFP4Error(
+            f"{os.fsencode(location)!r}: the path is not UTF-8, as safetensors needs; rename it"
+        ) from None
     except RuntimeError:
         raise MXFP4Error(
             f"{location}: there is no such user; your own home folder is written ~/"
@@ -88,10 +93,17 @@ class HubModel:
 
     @contextmanager
     def _hub_errors(self) -> Iterator[None]:
+        from huggingface_hub.errors import GatedRepoError
+
         try:
             yield
         except Warning:
             raise
+        except GatedRepoError:
+            raise MXFP4Error(
+                f"{self.name}: the model is gated; accept its terms on the hub, and log in with "
+                "`hf auth login` or set HF_TOKEN"
+            ) from None
         except Exception as error:  # the hub raises its HTTP library's errors, which vary
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             revision = f" at the revision {self.revision!r}" if self.revision else ""

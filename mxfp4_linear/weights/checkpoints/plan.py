@@ -8,6 +8,7 @@ import torch
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import BLOCK_SIZE
 from mxfp4_linear.operation import DEFAULT_SCHEME, Operation
+from mxfp4_linear.weights.checkpoints.checkpoint import text_config
 from mxfp4_linear.weights.checkpoints.dialects import quark
 from mxfp4_linear.weights.checkpoints.float_layer import FloatLayer
 from mxfp4_linear.weights.checkpoints.output import Output
@@ -25,8 +26,11 @@ from mxfp4_linear.weights.models.selection import (
 
 UNKNOWN_EXPERTS = "experts stacked in a form that engines do not load as MXFP4"
 QUARK_ONLY = "engines load these experts as MXFP4 only with --format quark"
-# They describe the source's quantization, and name its weight file.
-_STALE_KEYS = ("quantization_config", "compression_config", "expert_dtype", "transformers_weights")
+# They describe the source's quantization, and name its weight file and where it lay.
+_STALE_KEYS = (
+    *("quantization_config", "compression_config", "expert_dtype"),
+    *("transformers_weights", "_name_or_path"),
+)
 
 
 class Choices(NamedTuple):
@@ -95,11 +99,11 @@ class Plan:
 
         def cleaned(config: dict[str, Any]) -> dict[str, Any]:
             kept = {key: value for key, value in config.items() if key not in _STALE_KEYS}
-            return kept | ({"tie_word_embeddings": False} if unties else {})
+            return {key: cleaned(v) if isinstance(v, dict) else v for key, v in kept.items()}
 
         config = cleaned(self.source.checkpoint.config)
-        if isinstance(nested := config.get("text_config"), dict):
-            config["text_config"] = cleaned(nested)
+        for part in (config, text_config(config)) if unties else ():
+            part["tie_word_embeddings"] = False
         return config | {"quantization_config": self.output.config()}
 
     def _choose_skipped(self, spared: Mapping[str, str]) -> dict[str, str]:

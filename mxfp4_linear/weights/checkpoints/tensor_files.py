@@ -12,13 +12,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.weights.checkpoints import limits
+
+CONFIG_FILE = "config.json"
+UPDATE_PREFIX = ".mxfp4-update-"  # of the folder in which files wait to replace others
 
 _LENGTH_BYTES = 8
 _LFS_SIGNATURE = b"version https://git-lfs"
@@ -153,6 +156,29 @@ def reading(path: Path) -> Iterator[None]:
             raise MXFP4Error("the file is missing; download or copy it again") from None
         except OSError as error:
             raise MXFP4Error(f"cannot read it: {error.strerror or error}") from None
+
+
+def is_there(path: Path) -> bool:
+    """A broken link counts, so as to be reported, unless an unfinished update left it."""
+    return path.exists() or (path.is_symlink() and UPDATE_PREFIX not in str(path.readlink()))
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    with reading(path):
+        if (size := FileVersion.of(path).size) > limits.JSON_BYTES:
+            raise MXFP4Error(
+                f"it has {size:,} bytes, over the limit of {limits.JSON_BYTES:,}; download it again"
+            )
+        raw = path.read_bytes()
+        refuse_lfs_pointer(raw)
+        try:
+            content = json.loads(raw)  # from bytes, it finds the encoding and any byte-order mark
+        except (ValueError, RecursionError) as error:
+            raise MXFP4Error(f"not valid JSON: {error}") from None
+        if not isinstance(content, kind):
+            raise MXFP4Error(f"holds a JSON {type(content).__name__}, where an object is needed")
+        limits.check_depth(content if isinstance(content, dict | list) else [])
+        return content
 
 
 def refuse_lfs_pointer(start: bytes) -> None:

@@ -19,6 +19,12 @@ from mxfp4_linear.weights.models.selection import is_tower
 _N, _K = 0, 1
 _BLOCK = re.compile(r"((?:[^.]+\.)*?(?:layers?|h|blocks))\.(\d+)\.")
 _LOOP_KEY = re.compile(r"loop|cycle|recurren")
+_SHARED_KV_KEY = re.compile(r"kv_shar|k_eq_v|share\w*_kv|cla_|kv_reuse|cross_layer")
+_PROJECTIONS = {
+    *("q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
+    *("gate_up_proj", "w1", "w2", "w3", "fc1", "fc2", "c_attn", "c_fc", "c_proj"),
+}
+_PAIRS = (("gate_up_proj", "down_proj"), ("w3", "w2"), ("c_fc", "c_proj"))
 _INNER_KEY = re.compile(r"intermediate|ffn|d_ff")
 
 
@@ -30,6 +36,7 @@ def contradictions(
         return
     shapes = {n: shape for n, shape in shapes.items() if not (is_tower(n) or is_draft(n, config))}
     yield from _count_contradictions(shapes, config)
+    yield from _lost_layers(shapes, config)
     for keys, allowed, ending, axis in _claims(config):
         found = {name: shape[axis] for name, shape in shapes.items() if re.search(ending, name)}
         if found and allowed.isdisjoint(found.values()):
@@ -54,6 +61,35 @@ def _count_contradictions(
         if counts and stated and counts.isdisjoint(stated.values()):
             key, count = next(iter(stated.items()))
             yield f"it says {key} = {count}, but there are weights for {max(counts)} {size}"
+
+
+def _lost_layers(shapes: Mapping[str, tuple[int, ...]], config: Mapping[str, Any]) -> Iterator[str]:
+    """Find a module that lacks a usual projection, which its twin in another block has."""
+    leaves: dict[str, set[str]] = {}
+    for name in filter(_BLOCK.match, shapes):
+        parent, _, leaf = name.rpartition(".")
+        leaves.setdefault(parent, set()).add(leaf)
+    forms: dict[str, set[frozenset[str]]] = {}
+    for parent, own in leaves.items():
+        forms.setdefault(re.sub(r"\d+", "", parent), set()).add(frozenset(own))
+    optional = {"k_proj", "v_proj"} if any(map(_SHARED_KV_KEY.search, config)) else set()
+    for parent, own in leaves.items():
+        twins = forms[re.sub(r"\d+", "", parent)]
+        lost = {leaf for twin in twins if own < twin for leaf in twin - own} & _PROJECTIONS
+        lost |= {last for first, last in _PAIRS if first in own and last not in own}
+        lost |= {"down_proj"} - own if {"gate_proj", "up_proj"} <= own else set()
+        if "up_proj" not in own:  # attention has such a gate in only some blocks
+            lost.discard("gate_proj")
+        for leaf in sorted(lost - optional):
+            yield f"its model has a layer {parent}.{leaf}, but there are no weights for it"
+    is_untied = config.get("tie_word_embeddings") is False
+    vocabulary = stated_size(config, "vocabulary")
+    if vocabulary and "ForCausalLM" in str(config.get("architectures")):
+        tables = sum(
+            shape[0] >= vocabulary for name, shape in shapes.items() if not _BLOCK.match(name)
+        )
+        if tables < 1 + is_untied:
+            yield "its model has an embedding and an output head, but weights for one are missing"
 
 
 def _claims(config: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], set[int], str, int]]:

@@ -1,0 +1,79 @@
+"""Saving and counting in Transformers and diffusers, for a model with MXFP4 layers.
+
+The wrappers import nothing more until they meet such a model.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from mxfp4_linear.errors import MXFP4Error
+from mxfp4_linear.integrations.linears import count_packed_too, layers_to_save, mxfp4_layers
+from mxfp4_linear.integrations.patching import wrap
+from mxfp4_linear.weights.models.names import summarize
+
+_PUSH_OPTIONS = ("commit_message", "private", "token", "create_pr")
+
+
+def extend_transformers(modeling: Any) -> None:
+    wrap(modeling.PreTrainedModel, "save_pretrained", partial(_save, _write_transformers))
+    wrap(modeling.PreTrainedModel, "num_parameters", count_packed_too)
+
+
+def extend_diffusers(modeling: Any) -> None:
+    wrap(modeling.ModelMixin, "save_pretrained", partial(_save, _write_diffusers))
+    wrap(modeling.ModelMixin, "num_parameters", count_packed_too)
+
+
+def extend_trainer(trainer: Any) -> None:
+    """Its own check of quantized models would forbid training the other parameters."""
+    wrap(trainer.Trainer, "__init__", _warn_without_adapter)
+
+
+def _save(write: Callable[..., None], save: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    only_adapter_is_saved = getattr(model, "_hf_peft_config_loaded", False) and (
+        write is _write_transformers
+    )
+    if only_adapter_is_saved or not layers_to_save(model):
+        return save(model, *args, **kwargs)
+    _, *given = inspect.signature(save).bind(model, *args, **kwargs).arguments.items()
+    options = dict(given)
+    options |= options.pop("kwargs", {})
+    for name in ("variant", "distributed_checkpoint", "use_flashpack"):
+        if options.get(name):
+            raise MXFP4Error(
+                f"cannot save MXFP4 layers with {name}=, since the folder's one config describes "
+                "them as its usual weights; leave it out, and save to a folder of their own"
+            )
+    folder, pushes = Path(options.pop("save_directory")), options.pop("push_to_hub", False)
+    write(partial(save, model), model, folder, options)
+    if pushes and options.get("is_main_process", True):
+        hub_options = {name: options[name] for name in _PUSH_OPTIONS if name in options}
+        model.push_to_hub(options.get("repo_id", folder.name), **hub_options)
+    return None
+
+
+def _write_transformers(*arguments: Any) -> None:
+    from mxfp4_linear.integrations.transformers.saving import write
+
+    write(*arguments)
+
+
+def _write_diffusers(*arguments: Any) -> None:
+    from mxfp4_linear.integrations.diffusers import write
+
+    write(*arguments)
+
+
+def _warn_without_adapter(initialize: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    initialize(trainer, *args, **kwargs)
+    layers = mxfp4_layers(trainer.model)
+    if layers and not any(hasattr(module, "peft_config") for module in trainer.model.modules()):
+        warnings.warn(
+            f"the model has no adapter, so the MXFP4 weights of {summarize(layers)} will not "
+            "train, only its other parameters; add a LoRA adapter with peft.get_peft_model",
+            stacklevel=3,
+        )
