@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from mxfp4_linear import MXFP4Linear, load_model
 from mxfp4_linear.integrations.serving.experts import ServedExperts
 from mxfp4_linear.integrations.serving.linear import ServedLinear
-from mxfp4_linear.integrations.serving.selection import USUAL_FUSIONS
+from mxfp4_linear.integrations.serving.settings import USUAL_FUSIONS
 from mxfp4_linear.weights.checkpoints.convert import convert
 from tests.checkpoints.helpers import CHECKPOINTS, read_config, read_tensors
 

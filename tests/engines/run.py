@@ -41,7 +41,7 @@ class Engine:
 
 VLLM = Engine(
     "vllm",
-    ["vllm==0.35.0"],
+    ["vllm==0.36.0"],
     {
         "TRITON_INTERPRET": "1",
         "VLLM_CACHE_ROOT": str(HOME / "vllm-cache"),

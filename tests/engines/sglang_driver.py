@@ -9,10 +9,12 @@ from unittest import mock
 import torch
 from sglang.benchmark import model_batch
 from sglang.srt.arg_groups.model_override_base import register_model_override
+from sglang.srt.configs.model_config import ModelConfig  # noqa: F401
 from sglang.srt.distributed import parallel_state
 from sglang.srt.layers.attention import torch_native_backend
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod  # noqa: F401
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import reset_context
 from sglang.srt.server_args import PortArgs, ServerArgs
@@ -122,7 +124,7 @@ def server_command(checkpoint, port):
     options = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
     return [
         *(sys.executable, "-m", "sglang.launch_server", "--model-path", str(checkpoint)),
-        *("--quantization", "mxfp4_linear", "--port", str(port)),
+        *("--port", str(port)),
         *("--disable-overlap-schedule", "--skip-server-warmup", *options),
     ]
 

@@ -39,7 +39,8 @@ def test_other_tools_checkpoints_run_under_the_scheme_they_state(
 
 
 @pytest.mark.parametrize(
-    ("scheme", "dialect"), [*((scheme, None) for scheme in SCHEMES), ("w4a4", "quark")]
+    ("scheme", "dialect"),
+    [*((scheme, None) for scheme in SCHEMES), ("w4a4", "quark"), ("w4a4", "compressed-tensors")],
 )
 def test_rotated_checkpoints(driver, llama, logged, scheme, dialect):
     checkpoint = llama.converted(scheme=scheme, rotate=True, dialect=dialect)
@@ -66,7 +67,7 @@ def test_a_float_checkpoint_is_quantized_to_the_bytes_that_convert_writes(
 ):
     if scheme:
         monkeypatch.setenv("MXFP4_LINEAR_SCHEME", scheme)
-    converted = llama.converted(scheme=scheme or "w4a4")
+    converted = llama.converted(scheme=scheme or "w4a8")
     with driver.running(llama.source) as engine:
         assert_serves(engine, converted)
         layer = engine.model.model.layers[1].mlp.down_proj
@@ -207,8 +208,9 @@ def test_no_kernel_is_prepared_while_serving(driver, llama, monkeypatch):
 
 @pytest.mark.parametrize(
     "options",
-    [{"scheme": "w4a16"}, {"scheme": "w4a16", "rotate": True}, None],
-    ids=["quark", "compressed-tensors", "float"],
+    [{"scheme": "w4a16", "rotate": True, "dialect": name} for name in (None, "compressed-tensors")]
+    + [None],
+    ids=["ours", "compressed-tensors", "float"],
 )
 def test_new_weights_load_into_the_same_storage(driver, llama, other_llama, monkeypatch, options):
     if options:

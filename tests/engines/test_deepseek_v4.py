@@ -60,15 +60,13 @@ def test_releases_with_other_experts_are_refused(
 
 
 def test_aiter_keeps_the_experts_by_default(driver, v4_checkpoint, logged, monkeypatch):
-    adapter = driver.ENGINE.load_adapter()
-    describe = adapter.describe_block
     with driver.running(v4_checkpoint) as engine, engine.configured():
         layer = served_experts(engine)[0]
         config, name = layer.quant_config, engine.served(layer).name
         monkeypatch.setattr(config, "engine_method", lambda *_: None)
-        monkeypatch.setattr(
-            adapter, "describe_block", lambda x: dataclasses.replace(describe(x), has_aiter=True)
-        )
+        block = dataclasses.replace(engine.served(layer).block, has_aiter=True)
+        monkeypatch.setattr(config, "experts_block", lambda *_: block)
+        monkeypatch.setattr(config, "selects_aiter", lambda *_: True)
         assert config.get_quant_method(layer, name) is None
         assert any("to the engine: it has aiter's kernels" in line for line in logged)
         monkeypatch.setenv("MXFP4_LINEAR_EXPERTS", "ours")

@@ -11,6 +11,7 @@ from tests.checkpoints.helpers import CHECKPOINTS
 from tests.engines.models import assert_serves, edited_copy, served_layers
 
 LAYER = "model.layers.1.self_attn.k_proj"
+ROTATED = {"scheme": "w4a4", "rotate": True, "dialect": "compressed-tensors"}
 FUSED = "model.layers.1.self_attn.qkv_proj"
 
 
@@ -95,13 +96,13 @@ def test_an_unknown_value_of_a_variable(refused, qwen_moe, monkeypatch, variable
 
 
 def test_an_unknown_rotation(refused, llama, tmp_path):
-    with edited_copy(llama.converted(scheme="w4a4", rotate=True), tmp_path / "bad") as (config, _):
+    with edited_copy(llama.converted(**ROTATED), tmp_path / "bad") as (config, _):
         rotation_steps(config)[0]["location"] = "output"
     refused(tmp_path / "bad", "unknown rotation")
 
 
 def test_another_rotation_matrix(refused, llama, tmp_path):
-    with edited_copy(llama.converted(scheme="w4a4", rotate=True), tmp_path / "bad") as (_, tensors):
+    with edited_copy(llama.converted(**ROTATED), tmp_path / "bad") as (_, tensors):
         tensors[f"{LAYER}.rotation_input.weight"][0] *= -1
     refused(tmp_path / "bad", f"{FUSED}: unknown rotation")
 
@@ -115,14 +116,14 @@ def test_another_rotation_matrix(refused, llama, tmp_path):
     ],
 )
 def test_a_rotation_that_could_not_be_applied(refused, llama, tmp_path, unrotated, message):
-    checkpoint = llama.converted(scheme="w4a4", rotate=True, ignore=["o_proj"])
+    checkpoint = llama.converted(**ROTATED, ignore=["o_proj"])
     with edited_copy(checkpoint, tmp_path / "bad") as (config, _):
         rotation_steps(config)[0]["ignore"] = unrotated
     refused(tmp_path / "bad", message)
 
 
 def test_experts_of_which_one_projection_is_rotated(refused, deepseek, tmp_path):
-    checkpoint = deepseek.converted(scheme="w4a4", rotate=True)
+    checkpoint = deepseek.converted(**ROTATED)
     with edited_copy(checkpoint, tmp_path / "bad") as (config, _):
         rotation_steps(config)[0]["targets"] = ["re:.*down_proj$"]
         rotation_steps(config)[0]["ignore"] = []

@@ -152,7 +152,7 @@ def test_granite(driver, tmp_path, dialect):
 def test_granites_float_experts_are_excluded_by_the_names_of_their_stacks(
     driver, tmp_path, monkeypatch, dialect
 ):
-    method = driver.ENGINE.load_adapter().UnquantizedFusedMoEMethod
+    method = driver.UnquantizedFusedMoEMethod
     monkeypatch.setattr(method, "process_weights_after_loading", lambda *_: None)  # needs kernels
     family = models.Family(models.tiny_granite(), tmp_path)
     checkpoint = family.converted(scheme="w4a16", dialect=dialect, ignore=["block_sparse_moe"])
@@ -216,14 +216,16 @@ def test_an_experts_missing_tensor_is_refused(driver, tmp_path, name, missing, m
 
 def test_who_gets_the_experts(driver, qwen_moe, logged, monkeypatch):
     """As on an MI355X with aiter, where Quark's w4a4 has native kernels."""
-    adapter, name = driver.ENGINE.load_adapter(), "model.layers.0.mlp.experts"
-    describe, changes = adapter.describe_block, {}
-    monkeypatch.setattr(
-        adapter, "describe_block", lambda x: dataclasses.replace(describe(x), **changes)
-    )
+    name = "model.layers.0.mlp.experts"
+    changes = {}
     with driver.running(qwen_moe.converted(scheme="w4a4")) as engine:
         layer = served_experts(engine)[0]
-        monkeypatch.setattr(layer.quant_config, "engine_method", lambda *_: None)
+        config, block = layer.quant_config, engine.served(layer).block
+        monkeypatch.setattr(config, "engine_method", lambda *_: None)
+        monkeypatch.setattr(config, "selects_aiter", lambda *_: True)
+        monkeypatch.setattr(
+            config, "experts_block", lambda *_: dataclasses.replace(block, **changes)
+        )
 
         def is_ours(**variables):
             with monkeypatch.context() as patch, engine.configured():
@@ -238,3 +240,12 @@ def test_who_gets_the_experts(driver, qwen_moe, logged, monkeypatch):
         changes["activation"] = None
         with pytest.raises(ValueError, match="=ours cannot be met: our kernels lack"):
             is_ours(EXPERTS="ours")
+
+
+def test_the_transformers_backend_runs_the_configs_activation(driver, qwen_moe, tmp_path):
+    """By itself it would run SiLU."""
+    with edited_copy(qwen_moe.converted(scheme="w4a16"), tmp_path / "gelu", hidden_act="gelu"):
+        pass
+    with driver.running(tmp_path / "gelu", dtype="float32", model_impl="transformers") as engine:
+        assert len(served_experts(engine)) == 2
+        assert_same_logprobs(engine, tmp_path / "gelu")

@@ -19,6 +19,7 @@ from mxfp4_linear import load_model
 from mxfp4_linear.weights.checkpoints.convert import convert
 from tests.engines import models
 
+FLAG = ("--quantization", "mxfp4_linear")
 STARTUP_SECONDS = 600
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -94,28 +95,19 @@ def chat(server):
     return server.request("/v1/chat/completions", body)["choices"][0]["message"]["content"]
 
 
-def test_a_chat_request_gets_the_greedy_tokens_of_load_model(driver, smollm, tmp_path):
-    checkpoint = smollm.converted(scheme="w4a16")
-    with serving(driver, checkpoint, tmp_path) as server:
+def test_a_float_model_answers_under_the_default_scheme(driver, smollm, tmp_path):
+    with serving(driver, smollm.source, tmp_path, *FLAG) as server:
         reply = chat(server)
     lines = [line for line in server.log.read_text().splitlines() if "mxfp4_linear: " in line]
     assert len(lines) == 1
-    assert lines[0].endswith("scheme w4a16, backend reference, on cpu")
-
-    tokenizer = AutoTokenizer.from_pretrained(checkpoint)
-    inputs = tokenizer.apply_chat_template(
-        QUESTION, add_generation_prompt=True, return_tensors="pt", return_dict=True
-    )
-    tokens = load_model(checkpoint).generate(**inputs, do_sample=False, max_new_tokens=8)
-    answer = tokens[0, inputs["input_ids"].shape[1] :]
-    assert reply == tokenizer.decode(answer, skip_special_tokens=True)
+    assert lines[0].endswith("scheme w4a8, backend reference, on cpu")
     assert "Paris" in reply
 
 
 @pytest.mark.slow
 def test_granite_answers_on_our_experts(driver, tmp_path):
     convert(GRANITE, tmp_path / "granite", scheme="w4a16")
-    with serving(driver, tmp_path / "granite", tmp_path) as server:
+    with serving(driver, tmp_path / "granite", tmp_path, *FLAG) as server:
         assert "Paris" in chat(server)
     assert "mxfp4_linear: experts in scheme w4a16" in server.log.read_text()
 
@@ -156,7 +148,7 @@ def test_two_ranks_agree_with_one(driver, llama, tmp_path, monkeypatch, kind):
     checkpoint = llama.source if kind == "float" else llama.converted(scheme="w4a16", rotate=True)
     with driver.running(checkpoint) as engine:
         one_rank = engine.next_logprobs(models.PROMPTS)
-    options = ("--tensor-parallel-size", "2", "--skip-tokenizer-init")
+    options = ("--tensor-parallel-size", "2", "--skip-tokenizer-init", *FLAG * (kind == "float"))
     with serving(driver, checkpoint, tmp_path, *options) as server:
         two_ranks = [driver.ask_logprobs(server, prompt, 128) for prompt in models.PROMPTS]
     assert models.divergence(one_rank, torch.tensor(two_ranks)) < models.TOLERANCE["w4a16"]

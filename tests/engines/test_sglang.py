@@ -7,23 +7,27 @@ from unittest.mock import Mock
 import pytest
 import torch
 from sglang.srt.configs import model_config
-from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from sglang.srt.layers.quantization.quark.quark import QuarkConfig
 from sglang.srt.layers.quantization.quark.schemes import QuarkW4A4MXFp4MoE, QuarkW8A8Fp8
+from sglang.srt.speculative import pp_draft_embedding
 
 from mxfp4_linear import load_model, ops, quantize
 from mxfp4_linear.format import rotate_blocks
-from mxfp4_linear.integrations.sglang import VERIFY_QUANTIZATION, internals, latent_attention
+from mxfp4_linear.integrations.sglang import VERIFY_QUANTIZATION, hooks, internals
 from tests.checkpoints.helpers import CHECKPOINTS, read_tensors
 from tests.engines import models
 from tests.engines.models import assert_serves, edited_copy
 from tests.engines.sglang_driver import running
 
 
+def test_a_hook_whose_target_has_moved_is_an_error():
+    with pytest.raises(ValueError, match=r"lacks sglang.srt.layers.dual_gemm.Gone"):
+        hooks.wrap("sglang.srt.layers.dual_gemm.Gone", print)
+
+
 def test_the_names_that_we_reach_into_are_still_there():
     assert callable(pkgutil.resolve_name(VERIFY_QUANTIZATION))
-    assert callable(pkgutil.resolve_name(latent_attention.FOLDING_STEP))
     assert list(signature(internals.quark_entry_of).parameters) == ["self", "layer_name", "module"]
     assert list(signature(internals.slots_of).parameters) == ["self", "param", "expert_id"]
 
@@ -36,10 +40,6 @@ def test_our_name_is_accepted_on_rocm(llama, monkeypatch, dialect):
     assert config.quantization == "mxfp4_linear"
     with pytest.raises(ValueError, match="not supported in ROCm"):
         model_config.ModelConfig(str(llama.source), quantization="gguf")
-
-
-def test_without_the_flag_a_checkpoint_stays_with_sglang(llama):
-    assert model_config.ModelConfig(str(llama.converted(scheme="w4a4"))).quantization == "quark"
 
 
 @pytest.mark.parametrize("is_explicit", [False, True])
@@ -61,6 +61,35 @@ def test_gate_up_takes_in_its_activation(llama, logged, monkeypatch, switch):
     assert announced == (switch == "on")
 
 
+def test_an_mlp_with_another_activation_is_not_fused(llama, monkeypatch):
+    """As Inkling's, which keeps Llama's `DualGemm` though its gate and up alternate."""
+
+    class Interleaved(torch.nn.Module):
+        def forward(self, y):
+            return torch.nn.functional.silu(y[..., ::2]) * y[..., 1::2]
+
+    monkeypatch.setattr("sglang.srt.models.llama.SiluAndMul", Interleaved)
+    x = torch.randn(3, 128).bfloat16()
+    with running(llama.converted(scheme="w4a16")) as engine:
+        mlp = engine.model.model.layers[0].mlp
+        assert torch.equal(mlp(x), mlp.down_proj(mlp.act_fn(mlp.gate_up_proj(x)[0]))[0])
+
+
+def test_a_draft_that_would_borrow_a_quantized_head_is_refused(llama):
+    with running(llama.converted(scheme_for=(("lm_head", "w4a16"),))) as engine:
+
+        def share_with(draft):
+            unused = dict.fromkeys(("model_path", "revision", "load_config"))
+            resolve = pp_draft_embedding.resolve_draft_embed_and_head
+            return resolve(target_model=engine.model, draft_model=draft, **unused)
+
+        draft = torch.nn.Module()
+        with pytest.raises(ValueError, match="needs the model's lm_head in float"):
+            share_with(draft)
+        draft.set_lm_head_from_target = Mock()
+        assert share_with(draft)[1] is engine.model.lm_head.weight
+
+
 def test_sglangs_own_experts_are_refused_if_their_weights_never_arrive(qwen_moe, monkeypatch):
     """Qwen3-MoE's loader seeks compressed-tensors' names, which SGLang's method does not use."""
     monkeypatch.setenv("MXFP4_LINEAR_EXPERTS", "engine")
@@ -69,18 +98,6 @@ def test_sglangs_own_experts_are_refused_if_their_weights_never_arrive(qwen_moe,
     message = "mlp.experts: no weights were loaded for 4 of its 4 experts"
     with pytest.raises(ValueError, match=message), running(checkpoint):
         pass
-
-
-@pytest.mark.parametrize("on_cuda", [True, False])
-def test_the_routed_factor_is_ours_to_apply_only_on_cuda(deepseek, monkeypatch, on_cuda):
-    monkeypatch.setattr("mxfp4_linear.integrations.sglang.experts.is_cuda", lambda: on_cuda)
-    x, ids = torch.randn(2, 128).bfloat16(), torch.tensor([[0, 5], [7, -1]], dtype=torch.int32)
-    weights = torch.full((2, 2), 0.5)
-    with running(deepseek.converted(scheme="w4a16")) as engine:
-        layer = experts_of(engine)
-        found = layer(x, StandardTopKOutput(weights, ids, None))
-        expected = engine.served(layer).apply(layer, x, ids, weights * (2.5 if on_cuda else 1))
-    assert torch.equal(found, expected)
 
 
 @pytest.mark.parametrize(("scheme", "dtype"), [("w4a16", "bfloat16"), ("w4a4", "float16")])
@@ -219,6 +236,7 @@ def test_a_deepseek_checkpoint_loads_with_its_experts_left_to_sglang(deepseek, m
 
 def test_float_experts_go_to_sglangs_own_quantizer_on_gfx950(deepseek, logged, monkeypatch):
     monkeypatch.setenv("MXFP4_LINEAR_EXPERTS", "engine")
+    monkeypatch.setenv("MXFP4_LINEAR_SCHEME", "w4a4")
     with running(deepseek.source) as engine:
         experts = experts_of(engine)
         assert type(experts.quant_method).__name__ == "UnquantizedFusedMoEMethod"

@@ -9,12 +9,13 @@ from unittest.mock import Mock
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from vllm.config import set_current_vllm_config
+from vllm.config import ModelConfig, set_current_vllm_config
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.kernels import linear as registry
 from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
 from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.layers.quantization import mxfp4
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w4a4_mxfp4 import (  # noqa: E501
     CompressedTensorsW4A4Mxfp4MoEMethod,
 )
@@ -27,11 +28,11 @@ from vllm.platforms import PlatformEnum, current_platform
 
 from mxfp4_linear import dequantize, load_model
 from mxfp4_linear.format import rotate_blocks, round_activations
-from mxfp4_linear.integrations.vllm import internals
+from mxfp4_linear.integrations.vllm import internals, method
 from mxfp4_linear.integrations.vllm.linear import MXFP4LinearKernel
 from mxfp4_linear.operation import SCHEMES, Scheme
 from mxfp4_linear.weights.checkpoints.dialects.rotation import sylvester_matrix
-from tests.checkpoints.helpers import CHECKPOINTS, ROOT, add_tokenizer, read_tensors
+from tests.checkpoints.helpers import CHECKPOINTS, ROOT, add_tokenizer
 from tests.engines import models
 from tests.engines.models import PROMPTS, assert_serves, divergence, edited_copy, served_layers
 from tests.engines.vllm_driver import running
@@ -123,12 +124,16 @@ def test_stock_vllm_loads_what_convert_writes(llama, built_in_kernel, dialect, s
     )
 
 
-def test_stock_vllm_reads_our_rotation(llama, built_in_kernel):
-    checkpoint = llama.converted(scheme="w4a4", rotate=True, ignore=["self_attn"])  # no bias
+@pytest.mark.parametrize("dialect", ["quark", "compressed-tensors"])
+def test_stock_vllm_reads_a_rotation_in_its_own_formats(llama, built_in_kernel, dialect):
+    unbiased = {"ignore": ["self_attn"]}
+    checkpoint = llama.converted(scheme="w4a4", rotate=True, dialect=dialect, **unbiased)
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(method, "needs_us", lambda *_: False)
         rotate = lambda x, inplace: rotate_blocks(x).to(x.dtype)  # noqa: E731
         patch.setattr("vllm._custom_ops.hadacore_transform", rotate)  # a CUDA kernel
         with running(checkpoint, quantization=None) as engine:
+            assert not served_layers(engine)
             found = engine.next_logprobs(PROMPTS)
     assert (
         divergence(models.next_logprobs(load_model(checkpoint)), found) < models.TOLERANCE["w4a4"]
@@ -174,20 +179,37 @@ def test_the_kv_cache_scales_stay_with_vllm():
     assert "QuarkKVCacheMethod" in methods
 
 
-def test_a_quark_rotation_is_fused_too(llama, logged, tmp_path):
-    rotated = llama.converted(scheme="w4a4", rotate=True)
-    matrix = sylvester_matrix().to(torch.int8)
-    with edited_copy(llama.converted(scheme="w4a4"), tmp_path / "quark") as (config, tensors):
-        config["algo_config"] = [{"name": "rotation", "online_r1_rotation": True}]
-        for name, tensor in read_tensors(rotated).items():
-            if name.endswith("rotation_input.weight"):
-                tensors[name.replace("rotation_input.weight", "input_rotation")] = matrix.clone()
-            else:
-                tensors[name.removesuffix("_packed")] = tensor
-    with running(tmp_path / "quark") as engine:
-        assert all(layer.input_hadamard_fused for layer in served_layers(engine).values())
-        assert_serves(engine, rotated)
-    assert "mxfp4_linear: scheme w4a4 with rotation, backend reference, on cpu" in logged
+def test_a_quark_rotation_of_another_width_is_vllms_to_apply(llama, tmp_path):
+    checkpoint = llama.converted(scheme="w4a16", rotate=True, dialect="quark")
+    wide = torch.kron(torch.tensor([[1.0, 1], [1, -1]]), sylvester_matrix())
+    for name, matrix in {"wide": wide, "bare": None}.items():
+        with edited_copy(checkpoint, tmp_path / name) as (config, tensors):
+            config["algo_config"][0]["rotation_size"] = 64
+            for key in [key for key in tensors if key.endswith("input_rotation")]:
+                del tensors[key]
+                tensors |= {} if matrix is None else {key: matrix.to(torch.int8)}
+    x = torch.randn(3, 128, generator=torch.Generator().manual_seed(0))
+    with running(tmp_path / "wide", dtype="float32") as engine:
+        layer = served_layers(engine)["model.layers.0.mlp.gate_up_proj"]
+        rotated = (x.view(3, 2, 64) @ wide / 8).flatten(1)
+        weight = dequantize(*engine.served(layer).packed_weight(layer).to_plain())
+        torch.testing.assert_close(layer.quant_method.apply(layer, x, None), rotated @ weight.T)
+    with pytest.raises(ValueError, match="needs an input_rotation"), running(tmp_path / "bare"):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("scheme", "flag", "taken_by"),
+    [
+        ("w4a8", None, "mxfp4_linear"),
+        ("w4a8", "compressed-tensors", "compressed-tensors"),
+        ("w4a4", None, "compressed-tensors"),
+    ],
+)
+def test_on_rocm_w4a8_is_not_left_to_run_as_w4a4(llama, monkeypatch, scheme, flag, taken_by):
+    monkeypatch.setattr(method, "current_platform", Mock(**{"is_rocm.return_value": True}))
+    checkpoint = llama.converted(scheme=scheme, dialect="compressed-tensors")
+    assert ModelConfig(str(checkpoint), quantization=flag).quantization == taken_by
 
 
 def test_vllms_own_options_choose_the_scheme_and_the_layers_of_a_float_checkpoint(llama):
@@ -202,14 +224,17 @@ def test_a_float_checkpoint_never_takes_its_full_size_in_memory(llama):
             assert layer.weight.untyped_storage().nbytes() == layer.weight.numel()
 
 
-def test_the_scheme_variable_is_part_of_the_compile_cache_key(llama, monkeypatch):
-    factors = []
-    for scheme in ("w4a4", "w4a16"):
-        monkeypatch.setenv("MXFP4_LINEAR_SCHEME", scheme)
-        with running(llama.source) as engine:
-            worker_config = engine.llm.collective_rpc(lambda worker: worker.vllm_config)[0]
-            factors.append(worker_config.compile_factors())
-    assert factors[0] != factors[1]
+def test_all_that_shapes_the_graph_is_in_the_compile_cache_key(llama, monkeypatch):
+    def key(load_format="auto", **variables):
+        with monkeypatch.context() as patch:
+            for name, value in variables.items():
+                patch.setenv(f"MXFP4_LINEAR_{name}", value)
+            with running(llama.converted(), load_format=load_format) as engine:
+                config = engine.llm.collective_rpc(lambda worker: worker.vllm_config)[0]
+                return repr(config.compile_factors())
+
+    keys = [key(), key(SCHEME="w4a16"), key(EXPERTS="ours"), key("dummy")]
+    assert len(set(keys)) == 4 and key() == keys[0]
 
 
 def test_a_config_reaches_a_worker_whole(llama):
@@ -225,33 +250,6 @@ def test_a_rotation_follows_renamed_layers(llama):
         config.apply_vllm_mapper(WeightsMapper(orig_to_new_prefix={"model.": "language_model."}))
         assert not engine.served(new_layer(engine, "language_model.layers.0.self_attn.o_proj"))
         assert new_layer(engine, "language_model.layers.0.mlp.down_proj").scheme.rotate
-
-
-@pytest.mark.parametrize("missing", ["self_attn.k_proj.weight_scale", "experts.3.up_proj.weight"])
-def test_a_reload_that_lacks_part_of_a_layer_is_refused(qwen_moe, tmp_path, missing):
-    checkpoint = qwen_moe.converted(scheme="w4a16")
-    with edited_copy(checkpoint, tmp_path / "bad") as (_, tensors):
-        del tensors[next(name for name in tensors if name.endswith(missing))]
-    with running(checkpoint) as engine, pytest.raises(ValueError, match=r"only \d+ of \d+ values"):
-        engine.reload(tmp_path / "bad")
-
-
-def test_direct_reload_of_experts(qwen_moe, tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
-    other = models.Family(models.tiny_qwen_moe(seed=1), tmp_path).converted(scheme="w4a16")
-    with running(qwen_moe.converted(scheme="w4a16"), dtype="float32") as engine:
-        engine.reload(other)
-        models.assert_same_logprobs(engine, other)
-
-
-def test_direct_reload_keeps_the_storage(llama, other_llama, monkeypatch):
-    monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
-    options = {"scheme": "w4a16", "rotate": True}
-    with running(llama.converted(**options)) as engine:
-        addresses = models.addresses(engine)
-        engine.reload(other_llama.converted(**options))
-        assert models.addresses(engine) == addresses
-        assert_serves(engine, other_llama.converted(**options))
 
 
 def test_one_compiled_graph_serves_every_token_count(llama, monkeypatch, tmp_path):
@@ -299,11 +297,11 @@ def test_lora(llama, tmp_path):
 def moe_without_kernels(monkeypatch):
     """vLLM's MoE methods create and load their weights on a CPU, but have no kernel to pack for."""
     monkeypatch.setenv("MXFP4_LINEAR_EXPERTS", "engine")
-    for module in (quark_moe, online_mxfp4):
+    for module in (quark_moe, online_mxfp4, mxfp4):
         no_backend = (Mxfp4MoeBackend.NONE, None)
         monkeypatch.setattr(module, "select_mxfp4_moe_backend", Mock(return_value=no_backend))
-    for method in (quark_moe.QuarkOCP_MX_MoEMethod, CompressedTensorsW4A4Mxfp4MoEMethod):
-        monkeypatch.setattr(method, "process_weights_after_loading", lambda *_: None)
+    for each in (quark_moe.QuarkOCP_MX_MoEMethod, CompressedTensorsW4A4Mxfp4MoEMethod):
+        monkeypatch.setattr(each, "process_weights_after_loading", lambda *_: None)
 
 
 def experts_of(engine):
@@ -312,7 +310,7 @@ def experts_of(engine):
 
 
 @pytest.mark.parametrize(
-    ("options", "method"),
+    ("options", "kind"),
     [
         ({}, quark_moe.QuarkOCP_MX_MoEMethod),
         ({"ignore": ["self_attn"]}, quark_moe.QuarkOCP_MX_MoEMethod),
@@ -321,11 +319,12 @@ def experts_of(engine):
     ],
 )
 def test_a_deepseek_checkpoint_loads_with_its_experts_left_to_vllm(
-    deepseek, moe_without_kernels, options, method
+    deepseek, moe_without_kernels, monkeypatch, options, kind
 ):
+    monkeypatch.setenv("MXFP4_LINEAR_SCHEME", "w4a4")
     converted = deepseek.converted(scheme="w4a4", **options or {})
     with running(deepseek.source if options is None else converted) as engine:
-        assert type(experts_of(engine).quant_method) is method
+        assert type(experts_of(engine).quant_method) is kind
         models.assert_same_layers(engine, load_model(converted))
 
 

@@ -8,9 +8,11 @@ from unittest import mock
 
 import torch
 from vllm import LLM, SamplingParams
-from vllm.config import set_current_vllm_config
+from vllm.config import ModelConfig, set_current_vllm_config  # noqa: F401
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod  # noqa: F401
 from vllm.model_executor.models import registry
+from vllm.plugins import load_general_plugins
 from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
 
 from mxfp4_linear.integrations.vllm import VLLM as ENGINE  # noqa: F401
@@ -29,6 +31,8 @@ SMALL = {
     "max_logprobs": -1,
     "worker_extension_cls": "cpu_attention.Extension",
 }
+
+load_general_plugins()
 
 
 class Engine:
@@ -97,7 +101,7 @@ def server_command(checkpoint, port):
     options = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
     return [
         *(str(Path(sys.executable).with_name("vllm")), "serve", str(checkpoint)),
-        *("--quantization", "mxfp4_linear", "--host", "127.0.0.1", "--port", str(port)),
+        *("--host", "127.0.0.1", "--port", str(port)),
         *("--enforce-eager", '--compilation-config={"custom_ops": ["none"]}', *options),
     ]
 

@@ -2,16 +2,17 @@
 
 import importlib
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Protocol
+from typing import Any, Protocol
 
 from mxfp4_linear.errors import MXFP4Error
 
 METHOD_NAME = "mxfp4_linear"
 GPT_OSS_FORMATS = ("mxfp4", "gpt_oss_mxfp4")  # vLLM changes the first name to the second
 DEEPSEEK_V4_FORMATS = ("fp8", "deepseek_v4_fp8")  # likewise
-_LISTING_FORMATS = ("quark", "compressed-tensors", "compressed_tensors", "auto-round")
+_LISTING_FORMATS = (METHOD_NAME, "quark", "compressed-tensors", "compressed_tensors", "auto-round")
 # SGLang takes ModelOpt's MXFP4 for NVFP4 or, where it is mixed with FP8, for INT4.
 _MODELOPT_FORMATS = ("modelopt", "modelopt_fp4", "modelopt_mixed", "w4afp8")
 
@@ -26,14 +27,14 @@ class EngineLogger(Protocol):
 class Engine:
     title: str
     package: str
-    tested_version: str
+    min_version: str
 
     def load_adapter(self) -> ModuleType:
-        """Import the engine's adapter, which happens only once a user asks for our method."""
+        """Import the engine's adapter, which happens only once we are to serve a model."""
         found = str(importlib.import_module(self.package).__version__)
-        remedy = f"install {self.title} {self.tested_version}, or drop --quantization {METHOD_NAME}"
+        remedy = f"install {self.title} {self.min_version} or a later release that we support"
         # A source build without git tags calls itself 0.0 or 0.1, so only its imports can tell.
-        if (0, 1) < _minor_version(found) < _minor_version(self.tested_version):
+        if (0, 1) < _minor_version(found) < _minor_version(self.min_version):
             raise MXFP4Error(f"{self.title} {found} is too old for {METHOD_NAME}; {remedy}")
         try:
             return importlib.import_module(f"mxfp4_linear.integrations.{self.package}.configs")
@@ -41,6 +42,47 @@ class Engine:
             raise MXFP4Error(
                 f"{METHOD_NAME} cannot work with {self.title} {found} ({error}); {remedy}"
             ) from error
+
+
+def quantization_configs(hf_config: object) -> list[dict[str, Any]]:
+    """Return the checkpoint's `quantization_config`, from each place where a config holds it."""
+    holders = hf_config, getattr(hf_config, "text_config", None)
+    found = (getattr(holder, "quantization_config", None) for holder in holders)
+    return [config for config in found if isinstance(config, dict)]
+
+
+def needs_us(config: Mapping[str, Any], flag: str | None) -> bool:
+    """Whether we serve a checkpoint unasked, because the engine could skip its rotation."""
+    method = str(config.get("quant_method")).lower()
+    if method != METHOD_NAME:
+        if not (config.get("transform_config") or config.get("algo_config")):
+            return False
+        stated = read_if_mxfp4(config)
+        if not (stated and stated.rotation):
+            return False
+    if flag and flag.lower().replace("_", "-") not in (method.replace("_", "-"), "mxfp4-linear"):
+        raise MXFP4Error(
+            f"only {METHOD_NAME} applies this checkpoint's rotation; drop --quantization {flag}"
+        )
+    return True
+
+
+def read_if_mxfp4(config: Mapping[str, Any]) -> Any:
+    """Return a `Quantization`, or None for a checkpoint that is not ours to run."""
+    from mxfp4_linear.weights.checkpoints.dialects import read_quantization
+
+    try:
+        stated = read_quantization(config)
+    except MXFP4Error:
+        return None
+    return stated if stated.schemes else None
+
+
+def relabel_as_quark(hf_config: object) -> None:
+    """Our format is Quark's under another name, and model code picks its loader by that name."""
+    for config in quantization_configs(hf_config):
+        if config.get("quant_method") == METHOD_NAME:
+            config["quant_method"] = "quark"
 
 
 def is_readable(checkpoint_format: str, hf_config: object) -> bool:

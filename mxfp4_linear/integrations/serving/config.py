@@ -1,7 +1,7 @@
 """Who gets each of an engine's layers. These come before the engine's config among base classes."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from enum import Enum
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -10,11 +10,11 @@ import torch
 
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import BLOCK_SIZE, FLOAT_DTYPES
-from mxfp4_linear.integrations.serving import METHOD_NAME, EngineLogger, arrival
-from mxfp4_linear.integrations.serving.arrival import Watched
+from mxfp4_linear.integrations.serving import METHOD_NAME, EngineLogger, load_check
 from mxfp4_linear.integrations.serving.experts import ExpertsBlock, ServedExperts
+from mxfp4_linear.integrations.serving.load_check import Watched
 from mxfp4_linear.integrations.serving.rotation import InputRotation
-from mxfp4_linear.integrations.serving.selection import (
+from mxfp4_linear.integrations.serving.settings import (
     EXPERTS_VARIABLE,
     LayerFormat,
     asked_owner_of_experts,
@@ -55,7 +55,11 @@ class Adapter:
     def linear_method(self, layer: Any, prefix: str, stored: LayerFormat) -> Any:
         raise NotImplementedError
 
-    def experts_block(self, layer: Any) -> ExpertsBlock:
+    def rotation_switch(self, layer: Any, method: Any) -> Callable[[], None]:
+        """Return a function that makes one of our dense layers rotate, until it is packed."""
+        raise NotImplementedError
+
+    def experts_block(self, layer: Any, prefix: str) -> ExpertsBlock:
         raise NotImplementedError
 
     def experts_method(self, layer: Any, prefix: str, stored: LayerFormat) -> Any:
@@ -78,8 +82,12 @@ class ServedConfig(Adapter):
     def engine_method(self, layer: Any, prefix: str, kind: Kind | None) -> Any:
         return super().get_quant_method(layer, prefix)  # type: ignore[misc]
 
+    def selects_aiter(self, layer: Any, stated: LayerFormat) -> bool:
+        """Whether aiter has a kernel for these very experts, whose format it reads."""
+        return True
+
     def watch(self, method: Any, watched: Watched) -> None:
-        arrival.watch(method, watched)
+        load_check.watch(method, watched)
 
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
         return list(FLOAT_DTYPES)
@@ -89,7 +97,7 @@ class ServedConfig(Adapter):
         if kind is None:
             return self.engine_method(layer, prefix, kind)
         method = self._take(layer, prefix, kind) or self.engine_method(layer, prefix, kind)
-        block = self.experts_block(layer) if kind is Kind.EXPERTS else None
+        block = self.experts_block(layer, prefix) if kind is Kind.EXPERTS else None
         if kind is not Kind.HEAD:
             size = block.weight_count if block else layer.input_size * layer.output_size
             self._census.add(prefix, kind, size, self.runs_our_kernels(layer, method), method)
@@ -117,20 +125,22 @@ class ServedConfig(Adapter):
         chosen = stated._replace(scheme=scheme_to_run(stated.scheme, self.logger))
         if self.loads_dummy_weights():  # a random input scale may be negative
             chosen = chosen._replace(has_input_scale=False)
-        if kind is Kind.EXPERTS and (why := self._why_experts_stay(layer, stated, chosen)):
+        if kind is Kind.EXPERTS and (why := self._why_experts_stay(layer, prefix, stated, chosen)):
             self.leave_experts(prefix, why)
             return None
         return self.our_method(layer, prefix, kind, chosen)
 
-    def _why_experts_stay(self, layer: Any, stated: LayerFormat, chosen: LayerFormat) -> str | None:
-        block, owner = self.experts_block(layer), asked_owner_of_experts()
+    def _why_experts_stay(
+        self, layer: Any, prefix: str, stated: LayerFormat, chosen: LayerFormat
+    ) -> str | None:
+        block, owner = self.experts_block(layer, prefix), asked_owner_of_experts()
         if owner == "engine":
             return f"{EXPERTS_VARIABLE} asks for that"
         if obstacle := block.obstacle_for(stated):
             return obstacle
         is_native = (stated.scheme, stated.has_input_scale) in self.aiter_experts
         is_native = is_native and chosen.scheme is stated.scheme and not stated.rotate
-        if block.has_aiter and is_native and not owner:
+        if block.has_aiter and is_native and not owner and self.selects_aiter(layer, stated):
             if ServedExperts(block, chosen, name="", bias_name="").beat_the_engines():
                 self.logger.info_once(f"{METHOD_NAME} runs the experts: `tune` found ours faster")
                 return None
@@ -139,7 +149,7 @@ class ServedConfig(Adapter):
 
 
 class CheckpointConfig(ServedConfig):
-    """For a dialect that lists layers. The engine matches the names, which it may have changed."""
+    """For a format that lists layers. The engine matches the names, which it may have changed."""
 
     rotation: InputRotation
     packed_modules_mapping: dict[str, list[str]]
@@ -158,6 +168,11 @@ class CheckpointConfig(ServedConfig):
     def stated_format(self, layer: Any, prefix: str, kind: Kind) -> LayerFormat | None:
         name = prefix or "lm_head"
         if kind is Kind.EXPERTS:
+            if self.rotation and self.experts_block(layer, prefix).has_shared_expert:
+                raise MXFP4Error(
+                    f"{prefix}: the engine would load the shared expert as a routed one, and lose "
+                    "its rotation; turn its fusion of shared experts off"
+                )
             stated = None if self._has_float_experts(prefix) else self._experts_format(prefix)
             return stated and stated._replace(rotate=self.rotation.rotates_experts(prefix))
         if self.excludes(name) or (kind is Kind.HEAD and not self.names(name)):
@@ -178,9 +193,14 @@ class CheckpointConfig(ServedConfig):
         return super().engine_method(layer, prefix, kind)
 
     def our_method(self, layer: Any, prefix: str, kind: Kind, chosen: LayerFormat) -> Any:
-        if chosen.rotate:
-            self.rotation.expect_matrices(layer, prefix, is_experts=kind is Kind.EXPERTS)
-        return super().our_method(layer, prefix, kind, chosen)
+        method = super().our_method(layer, prefix, kind, chosen)
+        if kind is Kind.EXPERTS and chosen.rotate:
+            self.rotation.expect_matrices(layer, prefix, ("w13_", "w2_"), lambda: None)
+        elif kind is not Kind.EXPERTS and self.rotation:
+            # A model may rename layers only as it loads them, so that the config's list misses
+            # them. The matrix comes by the same way as the weight.
+            self.rotation.expect_matrices(layer, prefix, [""], self.rotation_switch(layer, method))
+        return method
 
     def _has_float_experts(self, prefix: str) -> bool:
         """A config may also exclude them by the name of the stack in which they are stored."""

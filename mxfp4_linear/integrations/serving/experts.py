@@ -4,7 +4,7 @@ The engines' own loaders cut codes and scales apart wherever a rank's share ends
 and each knows only some of the layouts. So our parameters have a loader of their own.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,18 +13,19 @@ import torch
 from mxfp4_linear import ops
 from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.format import BLOCK_SIZE, NAN_SCALE, quantize
-from mxfp4_linear.integrations.serving import EngineLogger, arrival
+from mxfp4_linear.integrations.serving import EngineLogger, load_check
 from mxfp4_linear.integrations.serving.linear import (
     Store,
     announce_kernels,
     checkpoint_bytes,
     largest_input_scale,
 )
-from mxfp4_linear.integrations.serving.selection import LayerFormat
+from mxfp4_linear.integrations.serving.settings import LayerFormat
 from mxfp4_linear.kernels.dispatch import execute, planning
 from mxfp4_linear.kernels.dispatch.warmup import CallSettings, prepare_all
 from mxfp4_linear.kernels.problem import TOKEN_BUCKETS, Problem, Routing
 from mxfp4_linear.operation import Activation, Operation
+from mxfp4_linear.weights.models.expert_activation import experts_activation
 from mxfp4_linear.weights.packed import PackedWeight
 from mxfp4_linear.weights.packed_experts import PackedExperts
 
@@ -49,6 +50,7 @@ class ExpertsBlock:
     weighs_input: bool
     has_bias: bool
     is_interleaved: bool  # the checkpoint alternates rows of gate and up, as gpt-oss's does
+    has_shared_expert: bool  # as the last of the routed ones
     has_aiter: bool
     obstacle: str | None  # a setting of the engine's under which we cannot run it
 
@@ -82,6 +84,20 @@ class ExpertsBlock:
         if self.has_bias and stored.codes_name is None:
             return "the engine loads float gpt-oss past any quantizer; convert the model first"
         return self.obstacle
+
+
+def layer_activation(name: str, gated: bool, constants: Mapping[str, Any]) -> Activation | None:
+    """Read an engine's settings of a layer, under a config's keys. None if our kernels lack it."""
+    try:
+        return experts_activation({**constants, "hidden_act": name}, "", gated)
+    except MXFP4Error:
+        return None
+
+
+def config_activation(hf_config: Any, prefix: str) -> Activation:
+    """For the engines' Transformers backends, which run SiLU whatever the config says."""
+    with naming(prefix):
+        return experts_activation(hf_config.to_dict(), prefix)
 
 
 @dataclass
@@ -152,11 +168,13 @@ class ServedExperts:
         loaded: torch.Tensor,
         slot: int | None,
         shard_id: str | None,
-    ) -> None:
+    ) -> list[tuple[str, int]]:
         """Load one expert's tensor, or all of this rank's if `slot` is None.
 
         `shard_id` is the engines' name for the projection. Without one the tensor is cut already.
+        Return the parameters and the halves that were filled.
         """
+        filled = []
         with naming(self.name):
             experts = slice(None) if slot is None else slice(slot, slot + 1)
             loaded = loaded if slot is None else loaded[None]
@@ -165,6 +183,8 @@ class ServedExperts:
                 for half, whole in self._split(tensor, stack, each, shard_id):
                     source = whole if shard_id is None else self._cut(whole, stack, each)
                     _copy(self._place(target, stack, each, half), source, f"{stack} {each}")
+                    filled.append((self.parameter_name(stack, each), half))
+        return filled
 
     def pack(self, layer: Any, store: Store, logger: EngineLogger) -> None:
         """Turn the plain stacks into the kernels' layout, with gate and up each contiguous."""
@@ -234,7 +254,7 @@ class ServedExperts:
     def _own_bias(self, layer: Any, stack: str) -> torch.Tensor:
         bias = torch.stack(self._plain_halves(layer, stack, BIAS))
         if bias.isnan().any():
-            raise arrival.never_arrived(self.name, "no bias was loaded for some of its experts")
+            raise load_check.not_loaded(self.name, "no bias was loaded for some of its experts")
         # The ranks' results are summed, so only one may add down's bias.
         return bias.zero_() if stack == SECOND and self.block.tp_rank else bias
 

@@ -11,8 +11,8 @@ from mxfp4_linear import ops
 from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.format import BLOCK_SIZE, NAN_SCALE, check_width
 from mxfp4_linear.integrations.serving import METHOD_NAME, EngineLogger
-from mxfp4_linear.integrations.serving.arrival import never_arrived
-from mxfp4_linear.integrations.serving.selection import warn_of_departure
+from mxfp4_linear.integrations.serving.load_check import not_loaded
+from mxfp4_linear.integrations.serving.settings import warn_of_departure
 from mxfp4_linear.kernels.dispatch.warmup import CallSettings, prepare_all
 from mxfp4_linear.kernels.hardware import architecture_of
 from mxfp4_linear.kernels.problem import TOKEN_BUCKETS, Plan
@@ -102,7 +102,7 @@ def announce_kernels(
 def largest_input_scale(name: str, scales: torch.Tensor, logger: EngineLogger) -> torch.Tensor:
     """Projections that an engine fuses round their input once, by the scale that clips least."""
     if scales.isnan().any():
-        raise never_arrived(name, "its static input scale was not loaded")
+        raise not_loaded(name, "its static input scale was not loaded")
     if not ((scales > 0) & scales.isfinite()).all():
         raise MXFP4Error(f"{name}: a static input scale is not a positive number; calibrate again")
     largest = scales.amax(-1, keepdim=True)

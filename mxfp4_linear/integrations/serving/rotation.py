@@ -1,7 +1,7 @@
 """A checkpoint's input rotation in an engine. Each layer that has one applies it or is refused."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.format import BLOCK_SIZE
 from mxfp4_linear.integrations.serving import METHOD_NAME
 from mxfp4_linear.integrations.serving.linear import frozen
-from mxfp4_linear.integrations.serving.selection import USUAL_FUSIONS
+from mxfp4_linear.integrations.serving.settings import USUAL_FUSIONS
 from mxfp4_linear.weights.checkpoints.dialects import Rotation, check_rotation_matrix
 from mxfp4_linear.weights.checkpoints.dialects.rotation import linear_patterns
 from mxfp4_linear.weights.models.architectures import NUMBERED_PROJECTIONS
@@ -25,6 +25,9 @@ class InputRotation:
     def __init__(self, rotation: Rotation | None) -> None:
         self.rotation = rotation
 
+    def __bool__(self) -> bool:
+        return self.rotation is not None
+
     def rename(self, to_engine_names: Callable[[list[str]], list[str]]) -> None:
         """Follow a model that gives its layers other names than the checkpoint does."""
 
@@ -36,11 +39,13 @@ class InputRotation:
             targets, ignore = renamed(rotation.targets), renamed(rotation.ignore)
             self.rotation = dataclasses.replace(rotation, targets=targets, ignore=ignore)
 
-    def expect_matrices(self, layer: nn.Module, prefix: str, is_experts: bool) -> None:
+    def expect_matrices(
+        self, layer: nn.Module, prefix: str, stacks: Iterable[str], on_load: Callable[[], None]
+    ) -> None:
         """Prepare one of our layers for the copies of the matrix that a checkpoint may hold."""
         assert self.rotation is not None
-        for stack in ("w13_", "w2_") if is_experts else ("",):
-            name, matrix = stack + self.rotation.matrix_name, _stored_matrix(prefix)
+        for stack in stacks:
+            name, matrix = stack + self.rotation.matrix_name, _stored_matrix(prefix, on_load)
             child, _, leaf = name.rpartition(".")
             if child:
                 layer.register_module(child, nn.Module())
@@ -94,7 +99,7 @@ def _all_or_none(answers: set[bool], prefix: str, parts: str) -> bool:
     return answers.pop()
 
 
-def _stored_matrix(prefix: str) -> nn.Parameter:
+def _stored_matrix(prefix: str, on_load: Callable[[], None]) -> nn.Parameter:
     """Return a parameter whose loader checks the matrix and keeps nothing."""
 
     def check(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
@@ -102,6 +107,7 @@ def _stored_matrix(prefix: str) -> nn.Parameter:
             # A model that fuses layers by concatenating their tensors stacks these too.
             for matrix in loaded_weight.split(BLOCK_SIZE):
                 check_rotation_matrix(matrix)
+        on_load()
         return True
 
     placeholder: Any = frozen(torch.empty(0))

@@ -8,10 +8,13 @@ from mxfp4_linear.integrations.serving import (
     METHOD_NAME,
     Engine,
     is_readable,
+    needs_us,
+    quantization_configs,
+    relabel_as_quark,
     unsupported_format,
 )
 
-SGLANG = Engine("SGLang", "sglang", tested_version="1.0.1")
+SGLANG = Engine("SGLang", "sglang", min_version="1.0.1")
 VERIFY_QUANTIZATION = "sglang.srt.configs.model_config.ModelConfig._verify_quantization"
 
 
@@ -37,17 +40,22 @@ def _verify_quantization(verify: Callable[[Any], None], model_config: Any) -> No
 
     On ROCm, SGLang refuses any name that is not in a list local to that function.
     """
-    if (model_config.quantization or "").lower() != METHOD_NAME:
+    flag, hf_config = model_config.quantization, model_config.hf_config
+    is_inherited = model_config.is_draft_model and not model_config.is_draft_quantization_explicit
+    stated = quantization_configs(hf_config)
+    is_needed = any(needs_us(config, None if is_inherited else flag) for config in stated)
+    if not is_needed and (flag or "").lower() != METHOD_NAME:
         verify(model_config)
         return
     SGLANG.load_adapter()
     _add_method()
+    relabel_as_quark(hf_config)
     model_config.quantization = None
     verify(model_config)
-    found, is_explicit = model_config.quantization, model_config.is_draft_quantization_explicit
-    if found is None and model_config.is_draft_model and not is_explicit:
+    found = model_config.quantization
+    if found is None and is_inherited:
         return  # a float draft inherits the flag, which was meant for its target
-    if found is None or is_readable(found, model_config.hf_config):
+    if found is None or is_readable(found, hf_config):
         model_config.quantization = METHOD_NAME
     elif not model_config.is_draft_model:  # a draft inherits the flag, whatever its own format
         raise unsupported_format(found)

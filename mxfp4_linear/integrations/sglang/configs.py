@@ -3,6 +3,7 @@
 They keep their names and classes, because model code looks at both.
 """
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from sglang.srt.layers.linear import LinearBase
@@ -27,7 +28,12 @@ from sglang.srt.utils import is_gfx95_supported
 from transformers import PreTrainedConfig
 
 from mxfp4_linear.format import BLOCK_SIZE
-from mxfp4_linear.integrations.serving import DEEPSEEK_V4_FORMATS, GPT_OSS_FORMATS, METHOD_NAME
+from mxfp4_linear.integrations.serving import (
+    DEEPSEEK_V4_FORMATS,
+    GPT_OSS_FORMATS,
+    METHOD_NAME,
+    read_if_mxfp4,
+)
 from mxfp4_linear.integrations.serving.config import (
     ANY_LINEAR,
     CheckpointConfig,
@@ -39,7 +45,7 @@ from mxfp4_linear.integrations.serving.config import (
 )
 from mxfp4_linear.integrations.serving.experts import ExpertsBlock
 from mxfp4_linear.integrations.serving.rotation import InputRotation
-from mxfp4_linear.integrations.serving.selection import (
+from mxfp4_linear.integrations.serving.settings import (
     USUAL_FUSIONS,
     LayerFormat,
     check_auto_round,
@@ -48,7 +54,7 @@ from mxfp4_linear.integrations.serving.selection import (
     quark_format,
     warn_of_surprises,
 )
-from mxfp4_linear.integrations.sglang import fusion, internals, latent_attention
+from mxfp4_linear.integrations.sglang import drafts, fusion, hooks, internals, latent_attention
 from mxfp4_linear.integrations.sglang.experts import MXFP4ExpertsMethod, describe_block
 from mxfp4_linear.integrations.sglang.linear import (
     MXFP4LinearMethod,
@@ -63,6 +69,7 @@ _METHOD_OF_LAYER = {
     latent_attention.LAYER_NAME: latent_attention.LatentExpansionMethod,
     fusion.LAYER_NAME: fusion.GateUpMethod,
 }
+SHARED_EXPERTS_STEP = "sglang.srt.layers.moe.utils.resolve_shared_experts_config"
 
 
 def checkpoint_config(config: dict[str, Any]) -> Any:
@@ -70,7 +77,10 @@ def checkpoint_config(config: dict[str, Any]) -> Any:
         return MXFP4GptOssConfig.from_config(config)
     if config["quant_method"] in DEEPSEEK_V4_FORMATS:
         return MXFP4DeepseekV4Config.from_config(config)
+    if config["quant_method"] == METHOD_NAME:
+        config = {**config, "quant_method": "quark"}
     warn_of_surprises(config, logger)
+    stated = read_if_mxfp4(config)
     # SGLang fills in undeclared fusions only under the name "quark", and not for `qkv_proj`.
     config["packed_modules_mapping"] = USUAL_FUSIONS | config.get("packed_modules_mapping", {})
     if config["quant_method"] == "auto-round":  # which SGLang restates as compressed-tensors
@@ -79,7 +89,22 @@ def checkpoint_config(config: dict[str, Any]) -> Any:
     is_quark = config["quant_method"] == "quark"
     instance = (MXFP4QuarkConfig if is_quark else MXFP4CompressedTensorsConfig).from_config(config)
     instance.rotation = InputRotation(read_rotation(config))
+    instance.has_mixed_schemes = stated is not None and len(stated.schemes) > 1
+    hooks.wrap(SHARED_EXPERTS_STEP, _keep_shared_experts_apart)
     return instance
+
+
+def _keep_shared_experts_apart(
+    resolve: Callable[..., Any], model_class: Any, hf_config: Any, quant_config: Any
+) -> Any:
+    """On a GPU, SGLang loads a shared expert as a routed one. GLM-4.5 does not ask the config."""
+    layout = resolve(model_class, hf_config, quant_config)
+    is_ours = isinstance(quant_config, _CheckpointConfig)
+    if not (is_ours and layout.num_fused_shared_experts) or quant_config.can_fuse_shared_expert():
+        return layout
+    reason = "The shared and routed experts may differ in precision or rotation."
+    gate = {"shared_experts_fusion_disable_reason": staticmethod(lambda *_: reason)}
+    return resolve(type(model_class.__name__, (model_class,), gate), hf_config, quant_config)
 
 
 class _Config(ServedConfig):
@@ -96,16 +121,27 @@ class _Config(ServedConfig):
         return isinstance(method, Repacking)
 
     def linear_method(self, layer: Any, prefix: str, stored: LayerFormat) -> Any:
+        if isinstance(layer, ParallelLMHead):
+            drafts.guard_head()
         return _METHOD_OF_LAYER.get(prefix.rpartition(".")[2], MXFP4LinearMethod)(stored, prefix)
 
-    def experts_block(self, layer: Any) -> ExpertsBlock:
-        return describe_block(layer)
+    def rotation_switch(self, layer: Any, method: Any) -> Callable[[], None]:
+        return method.start_rotating
+
+    def experts_block(self, layer: Any, prefix: str) -> ExpertsBlock:
+        return describe_block(layer, prefix)
 
     def experts_method(self, layer: Any, prefix: str, stored: LayerFormat) -> Any:
         return MXFP4ExpertsMethod(layer, stored, prefix)
 
 
 class _CheckpointConfig(_Config, CheckpointConfig, QuantizationConfig):
+    has_mixed_schemes = False
+
+    def can_fuse_shared_expert(self) -> bool:
+        """A block of experts has one scheme and one rotation."""
+        return not (self.rotation or self.has_mixed_schemes) and super().can_fuse_shared_expert()
+
     def update_packed_modules_mapping(self, mapping: dict[str, list[str]]) -> None:
         super().update_packed_modules_mapping(USUAL_FUSIONS | mapping)
 

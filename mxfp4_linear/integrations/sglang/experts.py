@@ -1,16 +1,20 @@
 """Our method for SGLang's routed experts."""
 
 import functools
-import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from sglang.srt.configs.model_config import ModelImpl
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
+from sglang.srt.layers.moe.topk import is_routed_scaling_factor_fused_in_topk
 from sglang.srt.layers.moe.utils import get_moe_a2a_backend
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
+from sglang.srt.model_loader.utils import get_resolved_model_impl
 from sglang.srt.runtime_context import get_exec, get_lora, get_parallel, process_model_config
 from sglang.srt.utils import get_bool_env_var, is_cpu, is_cuda, is_gfx95_supported
 
+from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import BLOCK_SIZE
 from mxfp4_linear.integrations.serving.experts import (
     CODES,
@@ -19,25 +23,36 @@ from mxfp4_linear.integrations.serving.experts import (
     SECOND,
     ExpertsBlock,
     ServedExperts,
+    config_activation,
+    layer_activation,
 )
 from mxfp4_linear.integrations.serving.linear import frozen
-from mxfp4_linear.integrations.serving.selection import LayerFormat
-from mxfp4_linear.integrations.sglang import internals
+from mxfp4_linear.integrations.serving.settings import EXPERTS_VARIABLE, LayerFormat
+from mxfp4_linear.integrations.sglang import hooks, internals
 from mxfp4_linear.integrations.sglang.linear import Repacking, fill_if_dummy
 from mxfp4_linear.intmath import round_up
-from mxfp4_linear.operation import ACTIVATIONS, Activation
+from mxfp4_linear.operation import Activation
+
+# These blocks apply `routed_scaling_factor` themselves. All others leave it to their experts.
+_SCALE_EXCEPT_ON_CUDA = {
+    "DeepseekV2MoE",
+    "Glm4MoeSparseMoeBlock",
+    "Glm4MoeLiteSparseMoeBlock",
+    "MiniCPM5Moe",
+}
+_SCALE_EVERYWHERE = {"Dots3MoE"}
 
 
-class MXFP4ExpertsMethod(Repacking, FusedMoEMethodBase):
+class MXFP4ExpertsMethod(hooks.KnowsParent, Repacking, FusedMoEMethodBase):
     """With no `runner`, SGLang routes, numbers this rank's experts from 0 and sums over ranks."""
 
     def __init__(
         self, layer: Any, stored: LayerFormat, name: str, scales_name: str = "weight_scale"
     ) -> None:
-        block = describe_block(layer)
+        super().__init__()
+        block = describe_block(layer, name)
         self.served = ServedExperts(block, stored, name, "weight_bias", scales_name=scales_name)
-        # On other platforms the model's code applies this factor.
-        self.factor = (is_cuda() and layer.moe_runner_config.routed_scaling_factor) or 1.0
+        self.factor = 1.0
 
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
         name_of = self.served.parameter_name
@@ -51,12 +66,27 @@ class MXFP4ExpertsMethod(Repacking, FusedMoEMethodBase):
     def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
         pass
 
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if not self.is_packed:
+            # GigaChat sets its limit after the layer is built.
+            activation = _activation(layer.moe_runner_config, self.served.name)
+            if activation is None:
+                raise MXFP4Error(
+                    f"{self.served.name}: our kernels lack this model's activation; "
+                    f"set {EXPERTS_VARIABLE}=engine"
+                )
+            self.served.operation = self.served.operation._replace(activation=activation)
+            self.factor = _routed_factor(layer, self.parent())
+        super().process_weights_after_loading(layer)
+
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         self.check_is_packed()
         routing = dispatch_output.topk_output
         weights = routing.topk_weights if self.factor == 1 else routing.topk_weights * self.factor
-        y = self.served.apply(layer, dispatch_output.hidden_states, routing.topk_ids, weights)
-        return StandardCombineInput(y)
+        x, width = dispatch_output.hidden_states, self.served.block.hidden
+        padding = x.shape[-1] - width  # gpt-oss's norm may pad for aiter
+        y = self.served.apply(layer, x[..., :width] if padding else x, routing.topk_ids, weights)
+        return StandardCombineInput(F.pad(y, (0, padding)) if padding else y)
 
     def _load(
         self,
@@ -75,9 +105,19 @@ class MXFP4ExpertsMethod(Repacking, FusedMoEMethodBase):
             self.served.load(layer, stack, role, loaded_weight, slot, shard_id)
 
 
-def describe_block(layer: Any) -> ExpertsBlock:
+def _routed_factor(layer: Any, block: Any) -> float:
+    """Return the share of `routed_scaling_factor` that neither the router nor the block applies."""
+    classes = {each.__name__ for each in type(block).__mro__}
+    if classes & _SCALE_EVERYWHERE or (classes & _SCALE_EXCEPT_ON_CUDA and not is_cuda()):
+        return 1.0
+    router = getattr(getattr(block, "topk", None), "topk_config", None)
+    if router and router.routed_scaling_factor and is_routed_scaling_factor_fused_in_topk(router):
+        return 1.0
+    return layer.moe_runner_config.routed_scaling_factor or 1.0
+
+
+def describe_block(layer: Any, prefix: str) -> ExpertsBlock:
     config = layer.moe_runner_config
-    activation = _activation(config)
     return ExpertsBlock(
         experts=config.num_experts,
         local_experts=config.num_local_experts,
@@ -87,10 +127,11 @@ def describe_block(layer: Any) -> ExpertsBlock:
         tp_rank=layer.moe_tp_rank,
         tp_size=layer.moe_tp_size,
         dtype=config.params_dtype,
-        activation=activation,
+        activation=_activation(config, prefix),
         weighs_input=config.apply_router_weight_on_input,
         has_bias=layer.with_bias,
-        is_interleaved=bool(activation and activation.offset and config.gate_up_interleaved),
+        is_interleaved=_is_gpt_oss_swiglu(config) and config.gate_up_interleaved,
+        has_shared_expert=bool(layer.num_fused_shared_experts),
         has_aiter=get_bool_env_var("SGLANG_USE_AITER") and is_gfx95_supported(),
         obstacle=_obstacle(layer),
     )
@@ -106,22 +147,28 @@ def _unpadded(size: int) -> int:
     return next((each for each in stated if round_up(each or 0, multiple) == size), size)
 
 
-def _activation(config: Any) -> Activation | None:
+def _activation(config: Any, prefix: str) -> Activation | None:
     """As SGLang's Triton runner reads these settings."""
-    alpha, limit = config.gemm1_alpha, config.gemm1_clamp_limit or math.inf
-    if config.gemm1_beta not in (None, 1.0):
-        return None
-    if config.activation == "situ" and config.is_gated:
-        return Activation("situ", True, limit, alpha or 4.0)
-    if config.activation == "silu" and config.is_gated:
-        if alpha is not None:
-            return Activation("silu", True, limit, alpha, offset=1.0)
-        if config.gemm1_clamp_limit:
-            return Activation("silu_step", True, limit)
-        return Activation("silu", True, config.swiglu_limit or math.inf)
-    if alpha or config.gemm1_clamp_limit or config.swiglu_limit:
-        return None
-    return ACTIVATIONS.get(config.activation + "_no_mul" * (not config.is_gated))
+    name, alpha, limit = config.activation, config.gemm1_alpha, config.gemm1_clamp_limit
+    model = process_model_config()
+    if name == "silu" and get_resolved_model_impl(model) == ModelImpl.TRANSFORMERS:
+        return config_activation(model.hf_text_config, prefix)
+    constants = {
+        "swiglu_limit": limit or config.swiglu_limit,
+        "swiglu_alpha": alpha,
+        "swiglu_beta": config.gemm1_beta,
+    }
+    if name == "situ":
+        constants = {"activation_situ_beta": alpha or 4.0, "activation_situ_linear_beta": limit}
+    elif _is_gpt_oss_swiglu(config):
+        name = "swigluoai" if config.gemm1_beta in (None, 1.0) else "unknown"
+    elif name == "silu" and limit:
+        name = "swiglustep"
+    return layer_activation(name, config.is_gated, constants)
+
+
+def _is_gpt_oss_swiglu(config: Any) -> bool:
+    return config.activation == "silu" and config.is_gated and config.gemm1_alpha is not None
 
 
 def _obstacle(layer: Any) -> str | None:

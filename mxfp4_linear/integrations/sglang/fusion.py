@@ -3,18 +3,18 @@
 SGLang has no such seam between a norm and its layer: the residual is due before the layer runs.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
+from sglang.srt.layers.activation import SiluAndMul
 from sglang.srt.layers.linear import WEIGHT_LOADER_V2_SUPPORTED
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_forward
 
 from mxfp4_linear import ops
 from mxfp4_linear.integrations.serving import METHOD_NAME
 from mxfp4_linear.integrations.serving.fusion import SILU, steps_of, warm_up_fused, why_not_fused
-from mxfp4_linear.integrations.serving.selection import fusion_is_on
+from mxfp4_linear.integrations.serving.settings import fusion_is_on
+from mxfp4_linear.integrations.sglang import hooks
 from mxfp4_linear.integrations.sglang.linear import MXFP4LinearMethod, logger
 from mxfp4_linear.kernels.dispatch.warmup import CallSettings
 from mxfp4_linear.kernels.problem import TOKEN_BUCKETS
@@ -23,15 +23,18 @@ LAYER_NAME = "gate_up_proj"
 DUAL_GEMM = "sglang.srt.layers.dual_gemm.DualGemm"
 
 
-class GateUpMethod(MXFP4LinearMethod):
+class GateUpMethod(hooks.KnowsParent, MXFP4LinearMethod):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.has_dual_gemm = self.fuses = False
-        _install_hooks()
+        self.fuses = False
+        hooks.wrap(f"{DUAL_GEMM}.can_run", _can_run)
+        hooks.wrap(f"{DUAL_GEMM}.__call__", _run)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         super().process_weights_after_loading(layer)
-        if not self.has_dual_gemm:
+        mlp = self.parent()
+        # A subclass may keep the `DualGemm` beside another activation, as Inkling's does.
+        if not hasattr(mlp, "dual_gemm") or type(mlp.act_fn) is not SiluAndMul:
             return
         call = self.fused_call(layer)
         reason = why_not_fused(call, TOKEN_BUCKETS[-1]) if fusion_is_on() else "it is switched off"
@@ -48,19 +51,6 @@ class GateUpMethod(MXFP4LinearMethod):
 
 
 WEIGHT_LOADER_V2_SUPPORTED.append(GateUpMethod.__name__)
-
-
-@functools.cache
-def _install_hooks() -> None:
-    for name, hook in {"__init__": _notice, "can_run": _can_run, "__call__": _run}.items():
-        HookRegistry.register(f"{DUAL_GEMM}.{name}", hook, HookType.AROUND)
-    HookRegistry.apply_hooks()
-
-
-def _notice(create: Callable[..., None], gemm: Any, gate_up_proj: Any, *args: Any) -> None:
-    create(gemm, gate_up_proj, *args)
-    if isinstance(gate_up_proj.quant_method, GateUpMethod):
-        gate_up_proj.quant_method.has_dual_gemm = True
 
 
 def _can_run(can_run: Callable[..., bool], gemm: Any, x: Any, layer: Any) -> bool:

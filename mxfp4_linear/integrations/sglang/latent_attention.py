@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.linear import WEIGHT_LOADER_V2_SUPPORTED
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from torch import nn
 
 from mxfp4_linear.errors import MXFP4Error
+from mxfp4_linear.integrations.sglang import hooks
 from mxfp4_linear.integrations.sglang.linear import MXFP4LinearMethod
 
 LAYER_NAME = "kv_b_proj"
@@ -25,7 +25,7 @@ class LatentExpansionMethod(MXFP4LinearMethod):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.was_folded = False
-        _install_hook()
+        hooks.wrap(FOLDING_STEP, _fold_float_weights)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if not self.was_folded:
@@ -51,12 +51,6 @@ class _FloatStandIn(nn.Module):
     @property
     def weight(self) -> torch.Tensor:
         return self.decode()
-
-
-@functools.cache
-def _install_hook() -> None:
-    HookRegistry.register(FOLDING_STEP, _fold_float_weights, HookType.AROUND)
-    HookRegistry.apply_hooks()
 
 
 def _fold_float_weights(fold: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:

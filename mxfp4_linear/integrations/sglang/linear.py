@@ -25,7 +25,7 @@ from mxfp4_linear.integrations.serving.linear import (
     frozen,
     unloaded_tensors,
 )
-from mxfp4_linear.integrations.serving.selection import LayerFormat
+from mxfp4_linear.integrations.serving.settings import LayerFormat
 from mxfp4_linear.operation import Operation
 
 logger = cast(EngineLogger, logging.getLogger(f"sglang.{METHOD_NAME}"))
@@ -98,6 +98,9 @@ class MXFP4LinearMethod(Repacking, LinearMethodBase):
             unloaded = torch.full([len(output_partition_sizes)], torch.nan, dtype=torch.float32)
             layer.input_scale = PerTensorScaleParameter(data=unloaded, weight_loader=weight_loader)
         layer.logical_widths, layer.params_dtype = output_partition_sizes, params_dtype
+
+    def start_rotating(self) -> None:
+        self.served.operation = self.served.operation._replace(rotate=True)
 
     def dequantize(self, layer: Any) -> torch.Tensor:
         """Return the float weight that gives this layer's outputs from an unrotated input."""

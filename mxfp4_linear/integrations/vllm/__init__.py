@@ -2,7 +2,7 @@
 
 from mxfp4_linear.integrations.serving import Engine
 
-VLLM = Engine("vLLM", "vllm", tested_version="0.35.0")
+VLLM = Engine("vLLM", "vllm", min_version="0.35.0")
 
 
 def register() -> None:

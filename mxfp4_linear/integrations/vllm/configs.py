@@ -4,45 +4,39 @@ They keep their names and classes, because model code looks at both.
 """
 
 import re
-from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import nn
-from vllm.config import get_current_vllm_config, get_current_vllm_config_or_none
-from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
-from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe.oracle import mxfp4 as moe_oracle
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization import get_quantization_config
-from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
-    CompressedTensorsLinearMethod,
 )
 from vllm.model_executor.layers.quantization.compressed_tensors.utils import should_ignore_layer
 from vllm.model_executor.layers.quantization.inc.inc import INCConfig
 from vllm.model_executor.layers.quantization.input_hadamard import InputHadamardLinearMethod
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
-from vllm.model_executor.layers.quantization.online.mxfp4 import Mxfp4OnlineMoEMethod
 from vllm.model_executor.layers.quantization.quark import utils as quark_utils
 from vllm.model_executor.layers.quantization.quark.quark import QuarkConfig, QuarkLinearMethod
-from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    is_layer_skipped,
+)
 from vllm.model_executor.models.utils import WeightsMapper
 
+from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import BLOCK_SIZE
 from mxfp4_linear.integrations.serving import DEEPSEEK_V4_FORMATS, GPT_OSS_FORMATS, METHOD_NAME
-from mxfp4_linear.integrations.serving.arrival import Watched
 from mxfp4_linear.integrations.serving.config import (
     ANY_LINEAR,
     CheckpointConfig,
     DeepseekV4Config,
-    FloatConfig,
     GptOssConfig,
-    Kind,
-    ServedConfig,
 )
-from mxfp4_linear.integrations.serving.experts import ExpertsBlock, ServedExperts
+from mxfp4_linear.integrations.serving.experts import ServedExperts
 from mxfp4_linear.integrations.serving.rotation import InputRotation
-from mxfp4_linear.integrations.serving.selection import (
+from mxfp4_linear.integrations.serving.settings import (
     USUAL_FUSIONS,
     LayerFormat,
     check_auto_round,
@@ -51,20 +45,19 @@ from mxfp4_linear.integrations.serving.selection import (
     quark_format,
     warn_of_surprises,
 )
-from mxfp4_linear.integrations.vllm import fusion, internals
+from mxfp4_linear.integrations.vllm import internals
+from mxfp4_linear.integrations.vllm.adapter import VllmAdapter
 from mxfp4_linear.integrations.vllm.experts import MXFP4ExpertsMethod, describe_block
 from mxfp4_linear.integrations.vllm.linear import (
     MXFP4CheckpointScheme,
-    MXFP4LinearKernel,
-    MXFP4OnlineMethod,
-    activation_key,
-    check_count,
     logger,
 )
+from mxfp4_linear.integrations.vllm.online import OnlineConfig
 from mxfp4_linear.operation import W4A4, W4A8, W4A16
-from mxfp4_linear.weights.checkpoints.dialects import Rotation, read_rotation
-from mxfp4_linear.weights.checkpoints.dialects.rotation import QUARK_MATRIX
+from mxfp4_linear.weights.checkpoints.dialects import read_rotation
 from mxfp4_linear.weights.models.architectures import EXPERT_NAME
+
+__all__ = ["OnlineConfig", "checkpoint_config"]
 
 DeepseekV4FP8Config: Any = get_quantization_config("deepseek_v4_fp8")  # it depends on the platform
 
@@ -74,66 +67,42 @@ def checkpoint_config(config: dict[str, Any]) -> Any:
         return MXFP4GptOssConfig.from_config(config)
     if config["quant_method"] in DEEPSEEK_V4_FORMATS:
         return MXFP4DeepseekV4Config.from_config(config)
-    warn_of_surprises({**config, "algo_config": None}, logger)  # vLLM runs Quark's rotations
+    if config["quant_method"] == METHOD_NAME:
+        config = {**config, "quant_method": "quark"}
+    warn_of_surprises({**config, "algo_config": None}, logger)  # which `from_config` checks
     classes: dict[str, Any] = {"quark": MXFP4QuarkConfig, "auto-round": MXFP4AutoRoundConfig}
     return classes.get(config["quant_method"], MXFP4CompressedTensorsConfig).from_config(config)
 
 
-class _Config(ServedConfig):
-    logger = logger
-    kinds: ClassVar = {
-        LinearBase: Kind.LINEAR,
-        ParallelLMHead: Kind.HEAD,
-        RoutedExperts: Kind.EXPERTS,
-    }
-    _has_set_up_compilation = False
-
-    def get_name(self) -> str:
-        # The Transformers backend asks nothing else of us before it fixes how it will compile.
-        self._set_up_compilation()
-        return super().get_name()  # type: ignore[misc]
-
-    def get_quant_method(self, layer: Any, prefix: str) -> Any:
-        self._set_up_compilation()
-        return super().get_quant_method(layer, prefix)
-
-    def loads_dummy_weights(self) -> bool:
-        return bool(get_current_vllm_config().load_config.load_format == "dummy")
-
-    def is_unquantized(self, method: Any) -> bool:
-        return isinstance(method, UnquantizedLinearMethod | UnquantizedFusedMoEMethod)
-
-    def runs_our_kernels(self, layer: Any, method: Any) -> bool:
-        kernel = getattr(getattr(layer, "scheme", method), "kernel", None)
-        return isinstance(kernel, MXFP4LinearKernel) or isinstance(method, MXFP4ExpertsMethod)
-
-    def linear_method(self, layer: Any, prefix: str, stored: LayerFormat) -> Any:
-        layer.scheme = MXFP4CheckpointScheme(stored)
-        return CompressedTensorsLinearMethod(self)  # which only calls the scheme
-
-    def experts_block(self, layer: Any) -> ExpertsBlock:
-        return describe_block(layer)
-
-    def experts_method(self, layer: Any, prefix: str, stored: LayerFormat) -> Any:
-        served = ServedExperts(describe_block(layer), stored, prefix, "bias")
-        return MXFP4ExpertsMethod(layer.moe_config, served)
-
-    def _set_up_compilation(self) -> None:
-        if not self._has_set_up_compilation and (config := get_current_vllm_config_or_none()):
-            self._has_set_up_compilation = config.quant_config is self
-            if self._has_set_up_compilation:
-                fusion.set_up(config)
-
-
-class MXFP4QuarkConfig(_Config, CheckpointConfig, QuarkConfig):
+class MXFP4QuarkConfig(VllmAdapter, CheckpointConfig, QuarkConfig):
     aiter_experts = ((W4A4, False), (W4A8, True), (W4A16, False))
     _gpt_oss_blocks: tuple[str, ...] = ()
 
-    @cached_property
-    def rotation(self) -> InputRotation:  # type: ignore[override]
-        """vLLM finds Quark's rotation by its tensors, and applies it to all but the experts."""
-        experts = list(filter(EXPERT_NAME.fullmatch, self.input_rotation_sizes))
-        return InputRotation(Rotation("rotation", experts, [], QUARK_MATRIX) if experts else None)
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        # vLLM applies a rotation of another width to dense layers. It ignores all other algorithms.
+        widths = {each.get("rotation_size") for each in _algorithms(config)}
+        as_ours = [each | {"rotation_size": BLOCK_SIZE} for each in _algorithms(config)]
+        rotation = read_rotation({"algo_config": as_ours})
+        is_ours = rotation is None or BLOCK_SIZE in widths
+        instance = super().from_config({**config, "algo_config": None} if is_ours else config)
+        instance.rotation = InputRotation(rotation if is_ours else None)
+        return instance
+
+    def maybe_update_config(self, *args: Any, **kwargs: Any) -> None:
+        super().maybe_update_config(*args, **kwargs)
+        rotated = list(self.input_rotation_sizes)
+        if self.quant_config.get("algo_config") and (
+            not rotated or any(map(EXPERT_NAME.fullmatch, rotated))
+        ):
+            raise MXFP4Error(
+                f"this checkpoint's rotation is not {BLOCK_SIZE} wide, so it is vLLM's to apply, "
+                "which needs an input_rotation tensor in each layer and cannot rotate experts"
+            )
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        super().apply_vllm_mapper(hf_to_vllm_mapper)
+        self.rotation.rename(hf_to_vllm_mapper.apply_list)
 
     def excludes(self, name: str) -> bool:
         ignore, fusions = self.quant_config.get("exclude") or [], self.packed_modules_mapping
@@ -150,15 +119,11 @@ class MXFP4QuarkConfig(_Config, CheckpointConfig, QuarkConfig):
 
     def linear_method(self, layer: Any, prefix: str, stored: LayerFormat) -> Any:
         size = internals.quark_rotation_size_of(self, prefix)
-        layer.scheme = scheme = MXFP4CheckpointScheme(stored)
-        if size is None:
-            return QuarkLinearMethod(self)
-        # vLLM applies any rotation that the scheme does not take over.
-        scheme.rotate = size == BLOCK_SIZE and isinstance(scheme.kernel, MXFP4LinearKernel)
-        return InputHadamardLinearMethod(QuarkLinearMethod(self), size, rotate_weight=False)
+        layer.scheme, method = MXFP4CheckpointScheme(stored), QuarkLinearMethod(self)
+        return InputHadamardLinearMethod(method, size, rotate_weight=False) if size else method
 
     def experts_method(self, layer: Any, prefix: str, stored: LayerFormat) -> Any:
-        block = describe_block(layer)
+        block = describe_block(layer, prefix)
         if not block.is_interleaved:
             return super().experts_method(layer, prefix, stored)
         self._gpt_oss_blocks += (prefix,)
@@ -177,7 +142,7 @@ class MXFP4QuarkConfig(_Config, CheckpointConfig, QuarkConfig):
         return super().get_checkpoint_weight_mapper() | WeightsMapper(orig_to_new_regex=renames)
 
 
-class MXFP4CompressedTensorsConfig(_Config, CheckpointConfig, CompressedTensorsConfig):
+class MXFP4CompressedTensorsConfig(VllmAdapter, CheckpointConfig, CompressedTensorsConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
         # vLLM's own rotation runs on NVIDIA alone, and refuses a bias and tensor parallelism.
@@ -204,7 +169,7 @@ class MXFP4CompressedTensorsConfig(_Config, CheckpointConfig, CompressedTensorsC
         return self.get_scheme_dict(nn.Module(), name) is not None
 
 
-class MXFP4AutoRoundConfig(_Config, CheckpointConfig, INCConfig):
+class MXFP4AutoRoundConfig(VllmAdapter, CheckpointConfig, INCConfig):
     """vLLM's config knows which layers AutoRound quantized, but not their activations."""
 
     rotation = InputRotation(None)
@@ -230,13 +195,16 @@ class MXFP4AutoRoundConfig(_Config, CheckpointConfig, INCConfig):
         return not name.endswith("lm_head") or name in (self.extra_config or {})
 
 
-class MXFP4GptOssConfig(_Config, GptOssConfig, GptOssMxfp4Config):
+class MXFP4GptOssConfig(VllmAdapter, GptOssConfig, GptOssMxfp4Config):
     pass
 
 
-class MXFP4DeepseekV4Config(_Config, DeepseekV4Config, DeepseekV4FP8Config):
+class MXFP4DeepseekV4Config(VllmAdapter, DeepseekV4Config, DeepseekV4FP8Config):
     def are_mxfp4(self, experts: str) -> bool:
         return not is_layer_skipped(experts, self.ignored_layers, self.packed_modules_mapping)
+
+    def select_moe_backend(self, moe: Any, stated: LayerFormat) -> Any:
+        return moe_oracle.select_deepseek_v4_mxfp4_moe_backend(moe)
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         # The model then builds experts of its own, and asks us only about its other layers.
@@ -245,52 +213,6 @@ class MXFP4DeepseekV4Config(_Config, DeepseekV4Config, DeepseekV4FP8Config):
         return super().get_quant_method(layer, prefix)
 
 
-class OnlineConfig(_Config, FloatConfig, QuantizationConfig):
-    """For an unquantized checkpoint."""
-
-    def stated_format(self, layer: Any, prefix: str, kind: Kind) -> LayerFormat | None:
-        return None if self._is_ignored(prefix) else super().stated_format(layer, prefix, kind)
-
-    def linear_method(self, layer: Any, prefix: str, stored: LayerFormat) -> Any:
-        return MXFP4OnlineMethod(stored.scheme)
-
-    def engine_method(self, layer: Any, prefix: str, kind: Kind | None) -> Any:
-        if kind is not Kind.EXPERTS or self._is_ignored(prefix):
-            return UnquantizedLinearMethod() if kind is Kind.LINEAR else None
-        key = activation_key(self.scheme)
-        try:
-            return Mxfp4OnlineMoEMethod(moe=layer.moe_config, activation_quant_key=key)
-        except (NotImplementedError, ValueError) as reason:
-            logger.warning_once(
-                f"{METHOD_NAME} leaves the MoE experts unquantized, as vLLM cannot run them as "
-                f"{self.scheme} here: {reason}"
-            )
-            return None
-
-    def watch(self, method: Any, watched: Watched) -> None:
-        """A layer that waits on the meta device cannot be marked, but vLLM counts what it loads."""
-        if not method.uses_meta_device:
-            super().watch(method, watched)
-            return
-        process = method.process_weights_after_loading
-
-        def check_and_process(layer: Any) -> None:
-            needed = _unpadded_size(layer) if watched.is_experts else layer.weight.numel()
-            if not getattr(layer, internals.PROCESSED_FLAG, False):
-                check_count(layer, watched.name, needed)
-            process(layer)
-
-        method.process_weights_after_loading = check_and_process
-
-    def _is_ignored(self, prefix: str) -> bool:
-        """Whether vLLM's `--quantization-config` lists the layer under `ignore`."""
-        options = self.online_quantization_config
-        return options is not None and should_ignore_layer(
-            prefix, options.ignored_layers, self.packed_modules_mapping, use_fnmatch=True
-        )
-
-
-def _unpadded_size(experts: Any) -> int:
-    moe = experts.moe_config
-    size = moe.hidden_dim_unpadded * moe.intermediate_size_per_partition_unpadded
-    return int(moe.num_local_experts * (moe.w13_num_shards + 1) * size)
+def _algorithms(config: dict[str, Any]) -> list[dict[str, Any]]:
+    algorithms = config.get("algo_config") or []
+    return [algorithms] if isinstance(algorithms, dict) else algorithms

@@ -1,6 +1,5 @@
 """Our method for vLLM's routed experts."""
 
-import math
 import weakref
 from typing import Any
 
@@ -10,12 +9,19 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
-from mxfp4_linear.format import BLOCK_SIZE
-from mxfp4_linear.integrations.serving.experts import ExpertsBlock, ServedExperts
+from mxfp4_linear.integrations.serving.experts import (
+    FIRST,
+    SECOND,
+    ExpertsBlock,
+    ServedExperts,
+    config_activation,
+    layer_activation,
+)
 from mxfp4_linear.integrations.serving.linear import frozen
 from mxfp4_linear.integrations.vllm import internals
-from mxfp4_linear.integrations.vllm.linear import check_count, logger
-from mxfp4_linear.operation import ACTIVATIONS, Activation
+from mxfp4_linear.integrations.vllm.linear import logger
+from mxfp4_linear.integrations.vllm.reload import LoadedParts
+from mxfp4_linear.operation import Activation
 
 
 class MXFP4ExpertsMethod(FusedMoEMethodBase):
@@ -23,7 +29,7 @@ class MXFP4ExpertsMethod(FusedMoEMethodBase):
 
     def __init__(self, moe: Any, served: ServedExperts) -> None:
         super().__init__(moe)
-        self.served = served
+        self.served, self.loaded = served, LoadedParts()
         self.max_tokens = get_current_vllm_config().scheduler_config.max_num_batched_tokens
         self.max_tokens *= moe.dp_size  # each rank sees the tokens of all
 
@@ -32,15 +38,13 @@ class MXFP4ExpertsMethod(FusedMoEMethodBase):
         proxy = weakref.proxy(layer)
         for stack, role, tensor in self.served.unloaded_tensors():
             param: Any = frozen(tensor)
-            param.weight_loader = _loader(self.served, proxy, stack, role)
+            param.weight_loader = _loader(self.served, self.loaded, proxy, stack, role)
             param.fill_on_reload = True  # the padding must be zero again
             layer.register_parameter(self.served.parameter_name(stack, role), param)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if not getattr(layer, internals.PROCESSED_FLAG, False):
-            block = self.served.block
-            weights = block.local_experts * (block.halves + 1) * block.hidden * len(block.share)
-            check_count(layer, self.served.name, weights // 2 + weights // BLOCK_SIZE)
+            self.loaded.check(self.served.name, self._part_counts())
             self.served.pack(layer, replace_parameter, logger)
             self.served.warm_up(layer, logger, self.max_tokens)
             setattr(layer, internals.PROCESSED_FLAG, True)
@@ -61,8 +65,16 @@ class MXFP4ExpertsMethod(FusedMoEMethodBase):
             topk_ids = torch.where(topk_ids < 0, -1, slots[topk_ids])
         return self.served.apply(layer, x, topk_ids, topk_weights)
 
+    def _part_counts(self) -> dict[str, int]:
+        block = self.served.block
+        return {
+            self.served.parameter_name(stack, role): block.local_experts * halves
+            for stack, halves in ((FIRST, block.halves), (SECOND, 1))
+            for role in self.served.suffixes
+        }
 
-def describe_block(layer: Any) -> ExpertsBlock:
+
+def describe_block(layer: Any, prefix: str) -> ExpertsBlock:
     moe = layer.moe_config
     return ExpertsBlock(
         experts=moe.num_experts,
@@ -73,16 +85,17 @@ def describe_block(layer: Any) -> ExpertsBlock:
         tp_rank=moe.tp_rank,
         tp_size=moe.tp_size,
         dtype=layer.params_dtype,
-        activation=_activation(moe),
+        activation=_activation(moe, prefix),
         weighs_input=layer.apply_router_weight_on_input,
         has_bias=moe.has_bias,
         is_interleaved=moe.activation.value == "swigluoai",
+        has_shared_expert=bool(layer.expert_map_manager.num_fused_shared_experts),
         has_aiter=moe.rocm_aiter_fmoe_enabled and current_platform.supports_mx(),
         obstacle=_obstacle(layer),
     )
 
 
-def _loader(served: ServedExperts, layer: Any, stack: str, role: str) -> Any:
+def _loader(served: ServedExperts, loaded: LoadedParts, layer: Any, stack: str, role: str) -> Any:
     def load(
         param: Any,
         loaded_weight: torch.Tensor,
@@ -95,23 +108,27 @@ def _loader(served: ServedExperts, layer: Any, stack: str, role: str) -> Any:
         is_stack = expert_id is None or (loaded_weight.ndim == 3 and shard_id in ("w1", "w2", "w3"))
         slot = None if is_stack else layer.expert_map_manager.map_global_to_local(expert_id)
         if slot != -1:
-            served.load(layer, stack, role, loaded_weight, slot, shard_id)
+            slots = range(served.block.local_experts) if slot is None else [slot]
+            for name, half in served.load(layer, stack, role, loaded_weight, slot, shard_id):
+                loaded.add(name, ((each, half) for each in slots))
         return slot != -1
 
     return load
 
 
-def _activation(moe: Any) -> Activation | None:
-    name, limit = moe.activation.value, moe.swiglu_limit or math.inf
-    if name == "swigluoai_uninterleave":
-        return Activation("silu", True, limit, moe.swiglu_alpha or 1.0, moe.swiglu_beta or 0.0)
-    if name == "situ":
-        limit = moe.activation_situ_linear_beta or math.inf
-        return Activation("situ", True, limit, moe.activation_situ_beta)
-    activation = ACTIVATIONS.get({"swigluoai": "gpt-oss"}.get(name, name))
-    if activation and name in ("silu", "swiglustep") and moe.swiglu_limit:
-        return activation._replace(limit=limit)
-    return activation
+def _activation(moe: Any, prefix: str) -> Activation | None:
+    name, model = moe.activation.value, get_current_vllm_config().model_config
+    if name == "silu" and model.using_transformers_backend():
+        return config_activation(model.hf_text_config, prefix)
+    if (
+        name == "swigluoai_uninterleave"
+        and moe.swiglu_limit
+        and moe.swiglu_alpha
+        and moe.swiglu_beta
+    ):
+        name = "swigluoai"
+    constants = {key: value for key, value in vars(moe).items() if value is not None}
+    return layer_activation(name.removesuffix("_no_mul"), moe.activation.is_gated, constants)
 
 
 def _obstacle(layer: Any) -> str | None:
@@ -122,6 +139,9 @@ def _obstacle(layer: Any) -> str | None:
         "--moe-backend": moe.moe_backend != "auto",
         "--all2all-backend": parallel.use_all2all_kernels
         and not parallel.use_ag_rs_all2all_kernels,
+        # vLLM gathers all ranks' rows for a method such as ours, but not their token ids.
+        "routing by token id over several ranks": moe.has_hash_routing
+        and (moe.dp_size > 1 or moe.pcp_size > 1 or moe.is_sequence_parallel),
         "fusing the shared experts": layer.expert_map_manager.num_fused_shared_experts,
     }
     return next(

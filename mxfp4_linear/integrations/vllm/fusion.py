@@ -21,7 +21,11 @@ from vllm.platforms import current_platform
 from mxfp4_linear import ops
 from mxfp4_linear.integrations.serving import METHOD_NAME
 from mxfp4_linear.integrations.serving.fusion import SILU, steps_of, warm_up_fused, why_not_fused
-from mxfp4_linear.integrations.serving.selection import SCHEME_VARIABLE, fusion_is_on
+from mxfp4_linear.integrations.serving.settings import (
+    EXPERTS_VARIABLE,
+    SCHEME_VARIABLE,
+    fusion_is_on,
+)
 from mxfp4_linear.integrations.vllm import graphs
 from mxfp4_linear.integrations.vllm.linear import logger
 from mxfp4_linear.kernels.dispatch.execute import BACKEND_VARIABLE
@@ -43,6 +47,8 @@ def set_up(config: Any) -> None:
     config.additional_config[METHOD_NAME] = {
         "fusion": None if obstacle else passes[slot].uuid(),
         "scheme": os.environ.get(SCHEME_VARIABLE),
+        "experts": os.environ.get(EXPERTS_VARIABLE),  # vLLM's own method pads their input
+        "dummy": config.load_config.load_format == "dummy",  # which drops static input scales
     }
 
 

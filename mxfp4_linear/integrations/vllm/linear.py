@@ -2,24 +2,22 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.kernels.linear import MxFp4LinearKernel, init_mxfp4_linear_kernel
-from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
     CompressedTensorsScheme,
 )
-from vllm.model_executor.layers.quantization.input_hadamard import InputHadamardFusable
 from vllm.model_executor.layers.quantization.online.fp8 import OnlineLinearBase
 from vllm.model_executor.layers.quantization.utils.quant_utils import (
     kFp8DynamicTokenSym,
     kMxfp4Dynamic,
     kMxfp4Static,
 )
-from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.parameter import (
     GroupQuantScaleParameter,
     ModelWeightParameter,
@@ -30,15 +28,15 @@ from vllm.model_executor.utils import move_parameter, replace_parameter
 from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.format import BLOCK_SIZE, quantize
 from mxfp4_linear.integrations.serving import METHOD_NAME
-from mxfp4_linear.integrations.serving.arrival import never_arrived
 from mxfp4_linear.integrations.serving.linear import (
     ServedLinear,
     check_shard,
     checkpoint_bytes,
     unloaded_tensors,
 )
-from mxfp4_linear.integrations.serving.selection import LayerFormat
+from mxfp4_linear.integrations.serving.settings import LayerFormat
 from mxfp4_linear.integrations.vllm import internals
+from mxfp4_linear.integrations.vllm.reload import LoadedParts
 from mxfp4_linear.kernels.problem import TOKEN_BUCKETS
 from mxfp4_linear.operation import W4A4, W4A8, W4A16, Operation, Scheme
 
@@ -110,13 +108,6 @@ def select_kernel(scheme: Scheme) -> Any:
     return kernel
 
 
-def check_count(layer: Any, name: str, needed: int) -> None:
-    """On a reload, and where it quantizes at load, vLLM fills what never arrived with zeros."""
-    info = get_layerwise_info(layer)
-    if info.can_load() and info.load_numel < needed:
-        raise never_arrived(name, f"only {info.load_numel} of {needed} values were loaded")
-
-
 def _hand_to_kernel(kernel: Any, layer: Any, rotate: bool = False) -> None:
     kernel.process_weights_after_loading(layer)
     if rotate and not kernel.fuse_input_hadamard(BLOCK_SIZE):
@@ -129,7 +120,7 @@ def _hand_to_kernel(kernel: Any, layer: Any, rotate: bool = False) -> None:
     setattr(layer, internals.PROCESSED_FLAG, True)
 
 
-class MXFP4CheckpointScheme(CompressedTensorsScheme, InputHadamardFusable):
+class MXFP4CheckpointScheme(CompressedTensorsScheme):
     """A quantized layer of either format; vLLM's Quark and compressed-tensors methods call it."""
 
     def __init__(self, stored: LayerFormat) -> None:
@@ -137,6 +128,7 @@ class MXFP4CheckpointScheme(CompressedTensorsScheme, InputHadamardFusable):
         assert stored.codes_name is not None
         self.codes_name = stored.codes_name
         self.has_input_scale, self.rotate = stored.has_input_scale, stored.rotate
+        self.loaded = LoadedParts()
 
     @classmethod
     def get_min_capability(cls) -> int:
@@ -160,32 +152,39 @@ class MXFP4CheckpointScheme(CompressedTensorsScheme, InputHadamardFusable):
         # vLLM keeps loaders in a global table, where a strong reference would pin the model.
         loader: Any = weakref.WeakMethod(weight_loader)
 
-        def load(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            if not isinstance(param, PerTensorScaleParameter):
-                with naming(name):
-                    loaded_weight = checkpoint_bytes(loaded_weight)
-            return loader()(param, loaded_weight, *args, **kwargs)
+        def loader_of(tensor: str) -> Callable[..., Any]:
+            def load(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+                if tensor != "input_scale":
+                    with naming(name):
+                        loaded_weight = checkpoint_bytes(loaded_weight)
+                shard = args[0] if args else kwargs.get("loaded_shard_id")
+                if shard is None:
+                    shard = tuple(range(len(output_partition_sizes)))
+                self.loaded.add(tensor, shard if isinstance(shard, tuple) else [shard])
+                return loader()(param, loaded_weight, *args, **kwargs)
+
+            return load
 
         codes, scales = unloaded_tensors(layer.output_size_per_partition, input_size_per_partition)
-        sharding = {"input_dim": 1, "output_dim": 0, "weight_loader": load}
-        layer.register_parameter(self.codes_name, ModelWeightParameter(data=codes, **sharding))
-        layer.register_parameter("weight_scale", GroupQuantScaleParameter(data=scales, **sharding))
+        sharding = {"input_dim": 1, "output_dim": 0}
+        parameters = {
+            self.codes_name: partial(ModelWeightParameter, data=codes, **sharding),
+            "weight_scale": partial(GroupQuantScaleParameter, data=scales, **sharding),
+        }
         if self.has_input_scale:
             unloaded = torch.full([len(output_partition_sizes)], torch.nan, dtype=torch.float32)
-            layer.input_scale = PerTensorScaleParameter(data=unloaded, weight_loader=load)
+            parameters["input_scale"] = partial(PerTensorScaleParameter, data=unloaded)
+        for tensor, create in parameters.items():
+            layer.register_parameter(tensor, create(weight_loader=loader_of(tensor)))
+        self.part_counts = dict.fromkeys(parameters, sum(map(bool, output_partition_sizes)))
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if getattr(layer, internals.PROCESSED_FLAG, False):
             return
-        if isinstance(layer, LinearBase):  # a head has rows of padding
-            codes = getattr(layer, self.codes_name)
-            check_count(layer, layer.prefix, codes.numel() + layer.weight_scale.numel())
+        self.loaded.check(layer.prefix, self.part_counts)
         if self.codes_name != "weight":
             move_parameter(layer, self.codes_name, "weight")
         _hand_to_kernel(self.kernel, layer, self.rotate)
-
-    def fuse_input_hadamard(self, layer: Any, size: int) -> bool:
-        return self.rotate
 
     def apply_weights(
         self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None

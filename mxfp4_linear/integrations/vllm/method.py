@@ -7,8 +7,16 @@ from typing import Any
 
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.platforms import current_platform
 
-from mxfp4_linear.integrations.serving import METHOD_NAME, is_readable, unsupported_format
+from mxfp4_linear.integrations.serving import (
+    METHOD_NAME,
+    is_readable,
+    needs_us,
+    read_if_mxfp4,
+    relabel_as_quark,
+    unsupported_format,
+)
 from mxfp4_linear.integrations.vllm import VLLM
 
 
@@ -26,13 +34,29 @@ class MXFP4LinearConfig(QuantizationConfig):
     def override_quantization_method(
         cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
     ) -> str | None:
-        """Claim a checkpoint, but only on request: vLLM asks this about every quantized one."""
-        if user_quant != METHOD_NAME:
+        """Claim a checkpoint. vLLM asks this about every quantized one."""
+        is_needed = needs_us(hf_quant_cfg, user_quant)
+        if not (
+            user_quant == METHOD_NAME or is_needed or _would_lose_w4a8(hf_quant_cfg, user_quant)
+        ):
             return None
         if not is_readable(hf_quant_cfg["quant_method"], hf_config):
             raise unsupported_format(hf_quant_cfg["quant_method"])
+        relabel_as_quark(hf_config)
         return METHOD_NAME
 
     @staticmethod
     def get_config_filenames() -> list[str]:
         return []
+
+
+def _would_lose_w4a8(config: dict[str, Any], user_quant: str | None) -> bool:
+    """On ROCm, vLLM would run compressed-tensors' w4a8 with 4-bit activations."""
+    if (
+        user_quant
+        or config["quant_method"] != "compressed-tensors"
+        or not current_platform.is_rocm()
+    ):
+        return False
+    stated = read_if_mxfp4(config)
+    return stated is not None and "w4a8" in stated.schemes

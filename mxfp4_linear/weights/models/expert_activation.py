@@ -33,7 +33,11 @@ _ACTIVATION_OF_MODEL = {
 _LIMIT_KEYS = ("swiglu_limit", "swiglu_limits", "expert_swiglu_limit_list")
 _CONSTANT_KEYS: dict[tuple[str, float], dict[str, tuple[str, ...]]] = {
     ("silu", 0.0): {"limit": _LIMIT_KEYS},
-    ("silu", 1.0): {"limit": _LIMIT_KEYS, "alpha": ("swiglu_alpha", "hidden_act_alpha")},
+    ("silu", 1.0): {
+        "limit": _LIMIT_KEYS,
+        "alpha": ("swiglu_alpha", "hidden_act_alpha"),
+        "offset": ("swiglu_beta",),
+    },
     ("silu_step", 0.0): {"limit": _LIMIT_KEYS},
     ("situ", 0.0): {
         "limit": ("activation_situ_linear_beta", "mlp_up_softcap"),

@@ -15,7 +15,7 @@ from mxfp4_linear.bench.workloads import Plain
 from mxfp4_linear.cli import tune
 from mxfp4_linear.diagnostics import trials
 from mxfp4_linear.integrations.serving.config import ServedConfig
-from mxfp4_linear.integrations.serving.selection import LayerFormat
+from mxfp4_linear.integrations.serving.settings import LayerFormat
 from mxfp4_linear.kernels import reference
 from mxfp4_linear.kernels.dispatch import execute, planning, tuning
 from mxfp4_linear.kernels.hardware import MI355X
@@ -118,7 +118,10 @@ def test_an_engine_follows_the_file_unless_the_user_asks(
         obstacle_for=lambda stated: None,
     )
     config = SimpleNamespace(
-        experts_block=lambda layer: block, aiter_experts=[(W4A16, False)], logger=mock.Mock()
+        experts_block=lambda *_: block,
+        selects_aiter=lambda *_: True,
+        aiter_experts=[(W4A16, False)],
+        logger=mock.Mock(),
     )
     stated = LayerFormat(W4A16, "weight")
-    assert (ServedConfig._why_experts_stay(config, None, stated, stated) is None) == is_ours
+    assert (ServedConfig._why_experts_stay(config, None, "", stated, stated) is None) == is_ours

@@ -46,7 +46,7 @@ def watch(method: Any, watched: Watched) -> None:
     method.create_weights, method.process_weights_after_loading = create_and_mark, check_and_process
 
 
-def never_arrived(name: str, what: str) -> MXFP4Error:
+def not_loaded(name: str, what: str) -> MXFP4Error:
     return MXFP4Error(
         f"{name}: {what}; the checkpoint lacks a tensor, the model's loader does not know its "
         "name, or the load format bypasses the layer's loader"
@@ -64,7 +64,7 @@ def _check(layer: Any, watched: Watched) -> None:
             tensor = getattr(layer, tensor_name)
             what = "scales" if "scale" in tensor_name else "weights"
             unit = "rows" if tensor.ndim == 2 else "experts"
-            raise never_arrived(
+            raise not_loaded(
                 watched.name,
                 f"no {what} were loaded for {count} of its {len(tensor)} {unit} ({tensor_name})",
             )
