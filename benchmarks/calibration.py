@@ -15,9 +15,9 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from mxfp4_linear.calibration.data.tokens import Encoder
 from mxfp4_linear.calibration.fitting import fit_blocks
 from mxfp4_linear.calibration.generation import write_text
-from mxfp4_linear.calibration.tokens import Encoder
 from mxfp4_linear.operation import Operation
 
 BLOCKS = 32

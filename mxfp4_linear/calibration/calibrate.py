@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from mxfp4_linear.calibration.blocks import main_stack
-from mxfp4_linear.calibration.corpus import Corpus, Text
+from mxfp4_linear.calibration.data.corpus import Corpus, Text
+from mxfp4_linear.calibration.data.tokens import Encoder
 from mxfp4_linear.calibration.fitting import FittedLayers, Rescaled, fit_blocks
 from mxfp4_linear.calibration.generation import StageProgress, no_progress
 from mxfp4_linear.calibration.sampling import calibration_sequences
-from mxfp4_linear.calibration.tokens import Encoder
 from mxfp4_linear.calibration.whole_models import vacate_planned, working_dtype, writer
 from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.integrations.transformers.loading import build_model, check_causal

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from mxfp4_linear.calibration.corpus import Corpus, Text
+from mxfp4_linear.calibration.data.corpus import Corpus, Text
+from mxfp4_linear.calibration.data.tokens import Encoder, token_sequences
 from mxfp4_linear.calibration.generation import StageProgress, no_progress, write_text
 from mxfp4_linear.calibration.sensitivity import layer_losses, logits_of
-from mxfp4_linear.calibration.tokens import Encoder, token_sequences
 from mxfp4_linear.calibration.whole_models import float_model, with_named_outputs, working_dtype
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.integrations.transformers.loading import check_causal, load_model, model_config

@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from mxfp4_linear.calibration.blocks import explaining
-from mxfp4_linear.calibration.records import Chat
-from mxfp4_linear.calibration.tokens import Encoder
+from mxfp4_linear.calibration.data.records import Chat
+from mxfp4_linear.calibration.data.tokens import Encoder
 from mxfp4_linear.errors import MXFP4Error
 
 StageProgress = Callable[[int, int, str], None]  # done, total, and what is being done

@@ -10,11 +10,11 @@ import torch
 import transformers
 from torch import nn
 
-from mxfp4_linear.calibration.corpus import Corpus, Text
+from mxfp4_linear.calibration.data.corpus import Corpus, Text
+from mxfp4_linear.calibration.data.tokens import Encoder
 from mxfp4_linear.calibration.fitting import FittedLayers, Rescaled, fit_blocks
 from mxfp4_linear.calibration.generation import no_progress
 from mxfp4_linear.calibration.sampling import calibration_sequences
-from mxfp4_linear.calibration.tokens import Encoder
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.integrations.linears import linear_shape
 from mxfp4_linear.integrations.recipe import FittedModel

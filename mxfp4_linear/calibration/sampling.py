@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from mxfp4_linear.calibration.corpus import Corpus
+from mxfp4_linear.calibration.data.corpus import Corpus
+from mxfp4_linear.calibration.data.tokens import Encoder, token_sequences
 from mxfp4_linear.calibration.generation import StageProgress, hard_wrapped, write_text
-from mxfp4_linear.calibration.tokens import Encoder, token_sequences
 from mxfp4_linear.errors import MXFP4Error
 
 _FEWEST_TOKENS = 256

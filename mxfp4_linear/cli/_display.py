@@ -1,5 +1,6 @@
 """What the commands share: choices, a progress bar, sizes, and text that is safe to print."""
 
+import logging
 import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -65,9 +66,17 @@ def progress_bar(description: str) -> Iterator[Callable[..., None]]:
     yield log
 
 
+class _Echo(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        typer.echo(printable(record.getMessage()), err=True)
+
+
 @contextmanager
 def plain_warnings() -> Iterator[None]:
-    """Show warnings without their source lines."""
+    """Show warnings without their source lines, and the package's log."""
+    logger = logging.getLogger("mxfp4_linear")
+    logger.handlers, logger.propagate = [_Echo()], False
+    logger.setLevel(logging.INFO)
 
     def plainly(message: Warning | str, *_: Any, **__: Any) -> None:
         warn(str(message))

@@ -5,8 +5,8 @@ import torch
 
 from mxfp4_linear.calibration import sampling
 from mxfp4_linear.calibration.calibrate import Calibration
+from mxfp4_linear.calibration.data.tokens import Encoder
 from mxfp4_linear.calibration.generation import draw, hard_wrapped, write_text
-from mxfp4_linear.calibration.tokens import Encoder
 from mxfp4_linear.calibration.whole_models import writer
 from mxfp4_linear.errors import FallbackWarning
 from mxfp4_linear.weights.checkpoints.checkpoint import Checkpoint

@@ -20,6 +20,7 @@ _CONTEXT_COLUMNS = ("input", "context")
 _ANSWER_COLUMNS = ("output", "response", "completion", "answer")
 _ROLE_OF_SPEAKER = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
 _COLUMNS_SHOWN = 20
+_PASSAGE_CHARACTERS = 1 << 13
 
 
 class Chat(NamedTuple):
@@ -31,17 +32,11 @@ class Ids(NamedTuple):
     may_be_padded: bool  # they came with no attention mask
 
 
-class Prose(NamedTuple):
-    """One text that may be too long to hold."""
-
-    pieces: Iterable[str]
-
-
 Document = str | Chat | Ids
 
 
 def documents_of(record: Any, place: str, column: str | None = None) -> Iterator[Document]:
-    """Most records are one document. An empty one is none, and a batch of token ids is several."""
+    """An empty record gives no document. A long text or a batch of token ids gives several."""
     if not isinstance(record, Mapping):
         yield from _documents(_listed(record), place)
         return
@@ -51,15 +46,17 @@ def documents_of(record: Any, place: str, column: str | None = None) -> Iterator
         if column not in fields and _plain(column) not in fields:
             raise _unclear(record, f"{place} has no column {column!r}")
         yield from _documents(fields.get(column, fields.get(_plain(column))), place)
-    elif isinstance(fields.get("input_ids"), list):
+    elif isinstance(fields.get("input_ids"), list) and fields["input_ids"]:
         yield from _unmasked(fields["input_ids"], fields.get("attention_mask"), place)
-    elif found := [
-        v for n, kind in _KIND_OF_COLUMN.items() if isinstance(v := fields.get(n), kind)
+    elif found := [  # merging data sets leaves empty the columns that a record lacks
+        value
+        for name, kind in _KIND_OF_COLUMN.items()
+        if isinstance(value := fields.get(name), kind) and not _is_empty(value)
     ]:
         yield from _documents(found[0], place)
     elif turns := _turns(fields):
         yield Chat(turns)
-    elif not has_text_column(name for name, value in fields.items() if value in (None, "", [])):
+    elif not has_text_column(name for name, value in fields.items() if _is_empty(value)):
         raise _unclear(record, f"{place} has no column that is clearly its text")
 
 
@@ -68,24 +65,35 @@ def has_text_column(names: Iterable[str], column: str | None = None) -> bool:
     return not set(map(_plain, names)).isdisjoint([_plain(column)] if column else known)
 
 
-def regrouped(items: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+def is_one_record(value: Any) -> bool:
     """The items of a list are records, except that token ids or messages make one together."""
-    for is_part, run in itertools.groupby(items, lambda i: type(i[1]) is int or _is_message(i[1])):
-        if is_part:
-            places, values = zip(*run, strict=True)
-            yield places[0], list(values)
-        else:
-            yield from run
+    return not isinstance(value, list) or _is_chat(value) or _is_ids(value)
+
+
+def passages(pieces: Iterable[str], size: int = _PASSAGE_CHARACTERS) -> Iterator[str]:
+    """Cut a text between lines or words, and end it with a blank line. Drop pages of space."""
+    text, has_begun = "", False
+    for piece in pieces:
+        text, start = (text + piece if has_begun else piece.lstrip()), 0
+        has_begun = has_begun or bool(text)
+        while (stop := start + size) < len(text):
+            cuts = (text.rfind(mark, start + size // 2, stop) for mark in "\n ")
+            stop = next((cut for cut in cuts if cut > 0), stop)
+            if not text[start:stop].isspace():
+                yield text[start:stop]
+            start = stop
+        text = text[start:]
+    if has_begun:
+        yield text.rstrip() + "\n\n"
 
 
 def _documents(value: Any, place: str) -> Iterator[Document]:
     if isinstance(value, str):
         # JSON can spell half of a surrogate pair, which no tokenizer accepts.
-        if text := value.encode(errors="replace").decode().strip():
-            yield text
+        yield from passages([value.encode(errors="replace").decode()])
     elif _is_chat(value):
-        yield Chat([_message(message) for message in value])
-    elif isinstance(value, list) and all(type(token) is int for token in value):
+        yield Chat([_message(message, place) for message in value])
+    elif _is_ids(value):
         yield from _unmasked(value, None, place)
     elif value is not None:
         shown = json.dumps(value, default=str, skipkeys=True)[:60]
@@ -119,6 +127,14 @@ def _turns(fields: Mapping[str, Any]) -> list[dict[str, str]]:
     return [{"role": role, "content": content} for role, content in turns.items() if content]
 
 
+def _is_empty(value: Any) -> bool:
+    return value in (None, []) or (isinstance(value, str) and not value.strip())
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list) and all(type(token) is int for token in value)
+
+
 def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and (
         value.keys() >= {"role", "content"} or value.keys() >= {"from", "value"}
@@ -130,11 +146,18 @@ def _is_chat(value: Any) -> bool:
     return is_objects and any(map(_is_message, value))
 
 
-def _message(message: dict[str, Any]) -> dict[str, Any]:
-    if "role" in message or "from" not in message:
+def _message(message: dict[str, Any], place: str) -> dict[str, Any]:
+    if "role" not in message and "from" in message:  # ShareGPT
+        message = {"role": message["from"], "content": message.get("value")}
+    role, content = _plain(message.get("role")), message.get("content") or ""
+    message = message | {"role": _ROLE_OF_SPEAKER.get(role, role), "content": content}
+    if role == "tool" or not isinstance(content, list | dict):
         return message
-    speaker = _plain(message["from"])  # ShareGPT
-    return {"role": _ROLE_OF_SPEAKER.get(speaker, speaker), "content": message.get("value")}
+    parts = content if isinstance(content, list) else [content]
+    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise MXFP4Error(f"{place}: a message's content has parts that are not text; remove them")
+    return message | {"content": "".join(map(str, texts))}
 
 
 def _listed(value: Any) -> Any:

@@ -1,13 +1,12 @@
 """Text as sequences of a model's tokens."""
 
-import io
+import heapq
 import itertools
-import pickle
+import logging
 import random
 import tempfile
 import warnings
-from array import array
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
@@ -16,16 +15,18 @@ from typing import Any
 import torch
 import transformers
 
-from mxfp4_linear.calibration.corpus import Corpus
-from mxfp4_linear.calibration.records import Chat, Document, Ids, Prose
+from mxfp4_linear.calibration.data.corpus import Corpus
+from mxfp4_linear.calibration.data.records import Chat, Document, Ids
 from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.integrations.transformers.loading import model_config
 from mxfp4_linear.weights.checkpoints.checkpoint import Checkpoint
 from mxfp4_linear.weights.checkpoints.side_files import copy_side_files
 
-_PASSAGE_CHARACTERS = 1 << 13
-_LARGEST_POOL_BYTES = 1 << 30  # passages are drawn from this much of a file, and no more is read
+_MAX_SCANNED, _MAX_DOWNLOADED = 1 << 30, 1 << 27  # characters, from which passages are drawn
+_MAX_CHARACTERS_PER_TOKEN = 64  # on average over all the text that is used
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
+
+logger = logging.getLogger(__name__)
 
 
 class Encoder:
@@ -58,11 +59,13 @@ class Encoder:
         positions = getattr(self.config, "max_position_embeddings", None) or 0
         return min(length, positions) if positions > 0 else length  # -1 means any number
 
-    def encode(self, passage: Document) -> list[int]:
+    def encode(self, passage: Document, tokens: int | None = None) -> list[int]:
+        """Encode at least `tokens` of it. A tokenizer takes gigabytes for a very long chat."""
         if isinstance(passage, Ids):
             ids = self._unpadded(passage.values) if passage.may_be_padded else passage.values
         else:
             text = self.render(passage) if isinstance(passage, Chat) else passage
+            text = text[: tokens and _MAX_CHARACTERS_PER_TOKEN * tokens]
             ids = self._required_tokenizer()(text, add_special_tokens=False, verbose=False)[
                 "input_ids"
             ]
@@ -130,10 +133,10 @@ def token_sequences(
     """
     stream: list[int] = []
     opening: list[int] | None = None
-    with closing(_drawn(corpus, seed)) as passages:
+    with closing(corpus.documents() if seed is None else _drawn(corpus, seed, tokens)) as passages:
         for passage in passages:
             with naming(str(corpus)):
-                stream += encoder.encode(passage)
+                stream += encoder.encode(passage, tokens)
             # Some models go badly wrong without their opening token. Ids are taken as they are.
             if opening is None:
                 opening = [] if isinstance(passage, Ids) else encoder.opening
@@ -148,57 +151,23 @@ def token_sequences(
             stacklevel=2,
         )
     step, stream = encoder.within_reach(length) - len(opening), stream[:tokens]
+    logger.info(f"Text: {len(stream):,} tokens from {corpus.account()}")
     pieces = [stream[start : start + step] for start in range(0, len(stream), step)]
     return [torch.tensor([opening + piece]) for piece in pieces if len(opening + piece) > 1]
 
 
-def _drawn(corpus: Corpus, seed: int | None) -> Generator[Document, None, None]:
-    for shard in corpus.shards():
-        passages = itertools.chain.from_iterable(map(_passages, shard))
-        yield from passages if seed is None else _shuffled(passages, seed)
-
-
-def _shuffled(passages: Iterable[Document], seed: int) -> Iterator[Document]:
-    """They wait on disk, so that a large file takes no memory, and a pipe is read only once."""
-    with tempfile.TemporaryFile() as pool:
-        starts = array("I")
-        for passage in passages:
-            starts.append(pool.tell())
-            pickle.dump(passage, pool)
-            if pool.tell() > _LARGEST_POOL_BYTES:
-                break
-        random.Random(seed).shuffle(starts)
-        for start in starts:
-            pool.seek(start)
-            yield pickle.load(pool)
-
-
-def _passages(document: Document | Prose) -> Iterator[Document]:
-    """Cut long text between lines or words. Joined again, the passages are the text."""
-    if isinstance(document, Chat | Ids):
-        yield document
-        return
-    text = ""
-    for piece in _stripped(document.pieces if isinstance(document, Prose) else [document]):
-        text, start = text + piece, 0
-        while (stop := start + _PASSAGE_CHARACTERS) < len(text):
-            cuts = (text.rfind(mark, start + _PASSAGE_CHARACTERS // 2, stop) for mark in "\n ")
-            stop = next((cut for cut in cuts if cut > 0), stop)
-            yield text[start:stop]
-            start = stop
-        text = text[start:]
-    if text:
-        yield text
-
-
-def _stripped(pieces: Iterable[str]) -> Iterator[str]:
-    """The text without the space around it, and then the blank line that ends a document."""
-    space: io.StringIO | None = None
-    for piece in pieces:
-        if words := piece.rstrip():
-            yield words.lstrip() if space is None else space.getvalue() + words
-            space = io.StringIO()
-        if space is not None:
-            space.write(piece[len(words) :])
-    if space is not None:
-        yield "\n\n"
+def _drawn(corpus: Corpus, seed: int, tokens: int) -> Generator[Document, None, None]:
+    """Shuffle by random keys, and keep only the passages that can come among the first `tokens`."""
+    pool: list[tuple[float, int, int, Document]] = []
+    chance, held, seen = random.Random(seed), 0, 0
+    limit = _MAX_DOWNLOADED if corpus.hub_name else _MAX_SCANNED
+    for passage in corpus.documents():
+        size = len(passage.values) if isinstance(passage, Ids) else len(str(passage))
+        heapq.heappush(pool, (chance.random(), seen, size, passage))
+        held, seen = held + size, seen + size
+        while held - pool[0][2] > _MAX_CHARACTERS_PER_TOKEN * tokens:
+            held -= heapq.heappop(pool)[2]
+        if seen > limit:
+            corpus.left_out.append(f"what follows its first {limit:,} characters")
+            break
+    yield from (passage for *_, passage in sorted(pool, reverse=True))

@@ -1,0 +1,1 @@
+"""The text that calibration and evaluation run on."""
