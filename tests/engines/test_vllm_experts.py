@@ -88,3 +88,11 @@ def test_a_layers_activation_is_read_whole_or_left_to_vllm(qwen_moe, monkeypatch
                 for key, value in (constants | {"activation": MoEActivation(name)}).items():
                     patch.setattr(layer.moe_config, key, value, raising=False)
                 assert experts.describe_block(layer, NAME).activation == activation
+
+
+def test_who_runs_a_block_is_in_the_compile_cache_key(qwen_moe):
+    with running(qwen_moe.converted()) as engine:
+        config = engine.llm.collective_rpc(lambda worker: worker.vllm_config)[0]
+        ours = repr(config.compile_factors())
+        del config.additional_config["mxfp4_linear"][NAME]
+        assert repr(config.compile_factors()) != ours

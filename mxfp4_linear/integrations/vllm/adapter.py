@@ -11,19 +11,13 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsLinearMethod,
 )
-from vllm.model_executor.layers.quantization.utils.quant_utils import (
-    kFp8StaticTensorSym,
-)
+from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from mxfp4_linear.integrations.serving.config import (
-    Kind,
-    ServedConfig,
-)
+from mxfp4_linear.integrations.serving import METHOD_NAME
+from mxfp4_linear.integrations.serving.config import Kind, ServedConfig
 from mxfp4_linear.integrations.serving.experts import ExpertsBlock, ServedExperts
-from mxfp4_linear.integrations.serving.settings import (
-    LayerFormat,
-)
+from mxfp4_linear.integrations.serving.settings import LayerFormat
 from mxfp4_linear.integrations.vllm import fusion
 from mxfp4_linear.integrations.vllm.experts import MXFP4ExpertsMethod, describe_block
 from mxfp4_linear.integrations.vllm.linear import (
@@ -50,7 +44,12 @@ class VllmAdapter(ServedConfig):
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         self._set_up_compilation()
-        return super().get_quant_method(layer, prefix)
+        method = super().get_quant_method(layer, prefix)
+        if isinstance(method, MXFP4ExpertsMethod):
+            # For the compile cache's key: a tuning file, too, decides who runs the experts.
+            key = get_current_vllm_config().additional_config.setdefault(METHOD_NAME, {})
+            key[prefix] = "ours"
+        return method
 
     def loads_dummy_weights(self) -> bool:
         return bool(get_current_vllm_config().load_config.load_format == "dummy")

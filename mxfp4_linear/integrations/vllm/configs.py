@@ -20,9 +20,7 @@ from vllm.model_executor.layers.quantization.input_hadamard import InputHadamard
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
 from vllm.model_executor.layers.quantization.quark import utils as quark_utils
 from vllm.model_executor.layers.quantization.quark.quark import QuarkConfig, QuarkLinearMethod
-from vllm.model_executor.layers.quantization.utils.quant_utils import (
-    is_layer_skipped,
-)
+from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 from vllm.model_executor.models.utils import WeightsMapper
 
 from mxfp4_linear.errors import MXFP4Error
@@ -48,10 +46,7 @@ from mxfp4_linear.integrations.serving.settings import (
 from mxfp4_linear.integrations.vllm import internals
 from mxfp4_linear.integrations.vllm.adapter import VllmAdapter
 from mxfp4_linear.integrations.vllm.experts import MXFP4ExpertsMethod, describe_block
-from mxfp4_linear.integrations.vllm.linear import (
-    MXFP4CheckpointScheme,
-    logger,
-)
+from mxfp4_linear.integrations.vllm.linear import MXFP4CheckpointScheme, logger
 from mxfp4_linear.integrations.vllm.online import OnlineConfig
 from mxfp4_linear.operation import W4A4, W4A8, W4A16
 from mxfp4_linear.weights.checkpoints.dialects import read_rotation

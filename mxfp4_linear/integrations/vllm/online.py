@@ -9,21 +9,12 @@ from vllm.model_executor.layers.quantization.online.mxfp4 import Mxfp4OnlineMoEM
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
 from mxfp4_linear.integrations.serving import METHOD_NAME
-from mxfp4_linear.integrations.serving.config import (
-    FloatConfig,
-    Kind,
-)
+from mxfp4_linear.integrations.serving.config import FloatConfig, Kind
 from mxfp4_linear.integrations.serving.load_check import Watched, not_loaded
-from mxfp4_linear.integrations.serving.settings import (
-    LayerFormat,
-)
+from mxfp4_linear.integrations.serving.settings import LayerFormat
 from mxfp4_linear.integrations.vllm import internals
 from mxfp4_linear.integrations.vllm.adapter import VllmAdapter
-from mxfp4_linear.integrations.vllm.linear import (
-    MXFP4OnlineMethod,
-    activation_key,
-    logger,
-)
+from mxfp4_linear.integrations.vllm.linear import MXFP4OnlineMethod, activation_key, logger
 
 
 class OnlineConfig(VllmAdapter, FloatConfig, QuantizationConfig):
