@@ -82,6 +82,20 @@ def _write(parsed):
     return Step(run, Queue.LDS)
 
 
+@instruction("ds_add_u32")
+def _add(parsed):
+    address, source = parsed.operands
+    offset = parsed.take("offset", 0)
+
+    def run(waves):
+        places = _locate(waves, parsed, address, offset, 4)
+        addends = waves.every_lane(waves.vector(source))[waves.active]
+        waves.lds.check_write(waves, places, 4, is_in_order=True)
+        return lambda: np.add.at(waves.lds.data.view(np.uint32), places // 4, addends)
+
+    return Step(run, Queue.LDS)
+
+
 @instruction("ds_read_b64_tr_b8", element=np.uint8)
 @instruction("ds_read_b64_tr_b16", element=np.uint16)
 def _read_transposed(parsed, element):
