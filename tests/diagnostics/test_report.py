@@ -98,7 +98,7 @@ def test_on_an_mi355x_it_names_a_wrong_kernel_and_a_crash_and_goes_on(
     monkeypatch.setattr(triton, "prepare", crashing)
     status, text, found = report(tmp_path / "report.json", "--quick", "--minutes", "20")
     assert status == 1 and "attach it to a bug report" in text
-    assert "FAILED: hip at w4a4 4x32x256 bfloat16 (tile=" in text
+    assert "FAILED: hip at w4a4 4x32x256 bfloat16 (decode tile=" in text
     assert "CRASHED: triton at w4a4 4x32x256" in text
     assert "Killed; Memory access fault in .../kernel.hsaco" in text
     assert verdicts_of(found, "triton") == ["CRASHED", "ok", "ok"]

@@ -5,17 +5,14 @@ from collections.abc import Collection
 from typing import cast
 
 from mxfp4_linear.errors import MXFP4Error
+from mxfp4_linear.kernels import hip
 from mxfp4_linear.kernels.dispatch.tuning import Choice
 from mxfp4_linear.kernels.problem import Backend, Plan, Problem, Unsupported
 
 BACKENDS = ("reference", "triton", "hip", "aiter", "cuda")
 
-# The hip kernel quantizes x again for each group of rows. That costs less than a second launch
-# while the weights take longer to arrive, or while the whole product is small. docs/hip.md has the
-# counts.
-_HIP_ALWAYS_TOKENS = 32
-_HIP_MOST_TOKENS = 256
-_HIP_MOST_PRODUCTS = 5 << 28
+# gfx942 has only hip's kernel for a few tokens, which decodes the weights again for each 32.
+_HIP_DECODE_TOKENS = 32
 # Up to here vLLM too prefers Triton's kernels to aiter's assembly.
 _AITER_ABOVE_TOKENS = 64
 _CUDA_DECODE_TOKENS = 32
@@ -33,11 +30,8 @@ def ranked_backends(problem: Problem) -> list[str]:
         return ["cuda"] * _suits_cuda(problem) + ["triton", "reference"]
     if not problem.architecture.is_amd:
         return ["reference"]
-    specialist = "hip" if _suits_one_launch(problem) else "aiter"
-    is_wanted = specialist == "hip" or problem.tokens > _AITER_ABOVE_TOKENS
-    if is_wanted and refusal(specialist, problem) is None:
-        return [specialist, "triton", "reference"]
-    return ["triton", "reference"]
+    specialists = ["aiter"] * _suits_aiter(problem) + ["hip"] * _suits_hip(problem)
+    return [name for name in specialists if not refusal(name, problem)] + ["triton", "reference"]
 
 
 def _suits_cuda(problem: Problem) -> bool:
@@ -49,14 +43,13 @@ def _suits_cuda(problem: Problem) -> bool:
     )
 
 
-def _suits_one_launch(problem: Problem) -> bool:
-    operation = problem.operation
-    is_counted = operation.scheme.rounds_to_mxfp4 and operation.features <= {"rotate"}
-    return problem.tokens <= _HIP_ALWAYS_TOKENS or (
-        is_counted
-        and problem.tokens <= _HIP_MOST_TOKENS
-        and problem.tokens * problem.n * problem.k <= _HIP_MOST_PRODUCTS
-    )
+def _suits_hip(problem: Problem) -> bool:
+    return problem.architecture.name == "gfx950" or problem.tokens <= _HIP_DECODE_TOKENS
+
+
+def _suits_aiter(problem: Problem) -> bool:
+    """Its assembly has been timed on the card, so it keeps the prefill that it can compute."""
+    return problem.tokens > _AITER_ABOVE_TOKENS and not hip.is_decode(problem)
 
 
 def plan_of(backend: str, problem: Problem) -> Plan:

@@ -1,16 +1,15 @@
-"""The `hip` backend: every scheme at small token counts on gfx950. See docs/hip.md."""
+"""The `hip` backend: every call on gfx950, and decode on gfx942. See docs/hip.md."""
 
 import warnings
+from types import ModuleType
 
 import torch
 
 from mxfp4_linear.errors import FallbackWarning
 from mxfp4_linear.kernels.hardware import Architecture
-from mxfp4_linear.kernels.hip.launch import make_launcher
+from mxfp4_linear.kernels.hip import card, decode, decode_experts, experts, gemm, gemm_experts
+from mxfp4_linear.kernels.hip.launch import LoadedStep, Step, dense_launcher
 from mxfp4_linear.kernels.hip.offline import compile_program
-from mxfp4_linear.kernels.hip.plans import HipPlan
-from mxfp4_linear.kernels.hip.programs import programs_for
-from mxfp4_linear.kernels.hip.rules import is_valid, worth_timing
 from mxfp4_linear.kernels.problem import Launcher, Plan, Problem, Support, Unsupported
 from mxfp4_linear.kernels.runtime import hip
 from mxfp4_linear.kernels.runtime.binary import Binary
@@ -18,13 +17,29 @@ from mxfp4_linear.operation import W4A4, W4A8, W4A16
 from mxfp4_linear.weights.packed import ScaleSpread
 
 SUPPORT = Support(
-    (W4A4, W4A8, W4A16), features=("rotate", "static_scale", "activation", "norm", "residual")
+    (W4A4, W4A8, W4A16),
+    features=("rotate", "static_scale", "activation", "norm", "residual", "weighs_input"),
+    experts=True,
 )
-PLANS = (HipPlan,)
+# Each kernel's module has its `candidates`, `is_valid` and `steps`.
+_KERNELS: dict[type[Plan], ModuleType] = {
+    decode.DecodePlan: decode,
+    gemm.GemmPlan: gemm,
+    decode_experts.DecodeExpertsPlan: decode_experts,
+    gemm_experts.GemmExpertsPlan: gemm_experts,
+}
+PLANS = tuple(_KERNELS)
 
-_CANDIDATES = 12
+_DECODE_TOKENS = 32
+_UNSORTED_TOKENS = 16
+# The decode kernel rounds x again for each group of rows. Under plain `w4a4` that is cheap enough
+# to beat a second launch while the whole product is small.
+_ONE_LAUNCH_TOKENS, _ONE_LAUNCH_PRODUCTS = 128, 5 << 28
+# Between these token counts, `tune` also times the kernel that the rules did not choose.
+_CONTESTED_TOKENS = range(16, 257)
+_CANDIDATES, _RIVALS = 12, 3
 # A workgroup reaches its 128 rows of the weight, and the bias, through offsets of 31 bits.
-_LARGEST_K, _LARGEST_N = 2**24, 2**28
+_MAX_K, _MAX_N = 2**24, 2**28
 
 
 def plan(problem: Problem) -> Plan:
@@ -32,22 +47,57 @@ def plan(problem: Problem) -> Plan:
 
 
 def candidates(problem: Problem) -> list[Plan]:
-    if problem.architecture.name != "gfx950":
-        raise Unsupported(f"its kernels are for gfx950, not {problem.architecture.name}")
+    if problem.architecture.name not in card.TARGETS:
+        raise Unsupported(f"its kernels are for gfx950 and gfx942, not {problem.architecture.name}")
     if problem.dtype not in (torch.bfloat16, torch.float16):
         raise Unsupported(f"its kernels take bfloat16 or float16, not {problem.dtype}")
-    if problem.k > _LARGEST_K or problem.n > _LARGEST_N:
-        raise Unsupported(f"its kernels take K up to {_LARGEST_K} and N up to {_LARGEST_N}")
-    return list(worth_timing(problem)[:_CANDIDATES])
+    if problem.k > _MAX_K or problem.n > _MAX_N:
+        raise Unsupported(f"its kernels take K up to {_MAX_K} and N up to {_MAX_N}")
+    few, many = (decode_experts, gemm_experts) if problem.routing else (decode, gemm)
+    first, second = (few, many) if is_decode(problem) else (many, few)
+    plans = list(first.candidates(problem))
+    if not plans:
+        plans = list(second.candidates(problem))
+    elif problem.tokens in _CONTESTED_TOKENS and (rivals := second.candidates(problem)[:_RIVALS]):
+        plans = [*_shortened(plans, _CANDIDATES - len(rivals)), *rivals]
+    if not plans:
+        raise Unsupported(f"{first.refusal(problem)}, and {second.refusal(problem)}")
+    return plans[:_CANDIDATES]
+
+
+def _shortened(plans: list[Plan], count: int) -> list[Plan]:
+    """The decode kernel lists its other kinds of plan last, so those are kept."""
+    kept = 4 * isinstance(plans[0], decode.DecodePlan)
+    return plans if len(plans) <= count else plans[: count - kept] + plans[len(plans) - kept :]
+
+
+def is_decode(problem: Problem) -> bool:
+    """Whether the rules take the kernel for a few tokens."""
+    if problem.routing:
+        return problem.tokens <= _UNSORTED_TOKENS
+    operation = problem.operation
+    return problem.tokens <= _DECODE_TOKENS or (
+        operation.scheme.rounds_to_mxfp4
+        and operation.features <= {"rotate"}
+        and problem.tokens <= _ONE_LAUNCH_TOKENS
+        and problem.tokens * problem.n * problem.k <= _ONE_LAUNCH_PRODUCTS
+    )
 
 
 def accepts(problem: Problem, plan: Plan) -> bool:
-    return isinstance(plan, HipPlan) and is_valid(problem, plan)
+    kernel = _KERNELS.get(type(plan))
+    is_for_experts = kernel in (decode_experts, gemm_experts)
+    if kernel is None or is_for_experts != (problem.routing is not None):
+        return False
+    return bool(kernel.is_valid(problem, plan))
 
 
 def missing(architecture: Architecture) -> str | None:
-    if architecture.name != "gfx950":
-        return f"it needs a gfx950 card (MI350X or MI355X), and this is {architecture.name}"
+    if architecture.name not in card.TARGETS:
+        return (
+            "it needs a gfx950 card (MI350X or MI355X) or a gfx942 one (MI300X or MI325X), "
+            f"and this is {architecture.name}"
+        )
     try:
         hip.runtime(), hip.hiprtc()
     except OSError as error:
@@ -55,24 +105,31 @@ def missing(architecture: Architecture) -> str | None:
     return None
 
 
+def steps(problem: Problem, plan: Plan) -> dict[str, Step]:
+    """The kernels of one call, in the order of their launches."""
+    return dict(_KERNELS[type(plan)].steps(problem, plan))
+
+
 def prepare(problem: Problem, plan: Plan, device: torch.device) -> Launcher:
-    assert isinstance(plan, HipPlan)
-    if not problem.operation.scheme.rounds_inputs and problem.spread > ScaleSpread.FITS_FLOAT16:
+    if card.operand_bits(problem) == 16 and problem.spread > ScaleSpread.FITS_FLOAT16:
         warnings.warn(
             f"a layer of N = {problem.n}, K = {problem.k} has rows whose scales lie more than 2^24 "
             "apart; mxfp4_linear sums the tiles that hold them in a second, slower pass",
             FallbackWarning,
             stacklevel=1,
         )
-    return make_launcher(problem, plan, device)
+    loaded = {name: LoadedStep(step, device) for name, step in steps(problem, plan).items()}
+    return (experts.launcher if problem.routing else dense_launcher)(problem, loaded)
 
 
 def binaries(problem: Problem, plan: Plan) -> list[Binary]:
     """Compile the kernels that a call launches, in order. This needs no GPU."""
-    assert isinstance(plan, HipPlan)
-    tiles = plan.token_groups(problem.tokens) * plan.grid_width(problem)
-    grids = [problem.tokens] * plan.staged + [tiles]
     return [
-        Binary(program.name, compile_program(program), plan.threads, workgroups)
-        for program, workgroups in zip(programs_for(problem, plan), grids, strict=True)
+        Binary(
+            step.program.name,
+            compile_program(step.program),
+            step.threads,
+            step.workgroups(problem.tokens * step.rows_a_token),
+        )
+        for step in steps(problem, plan).values()
     ]

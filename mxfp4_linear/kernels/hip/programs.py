@@ -1,64 +1,60 @@
-"""The source and settings that hiprtc compiles for a plan."""
+"""The source and settings that hiprtc compiles for a kernel."""
 
 import functools
 from importlib import resources
 
 import torch
 
-from mxfp4_linear.kernels.hip.plans import HipPlan
-from mxfp4_linear.kernels.problem import Problem
+from mxfp4_linear.format import BLOCK_SIZE
+from mxfp4_linear.kernels.problem import Problem, Routing
 from mxfp4_linear.kernels.runtime.compiler import Program
 from mxfp4_linear.operation import Activation
 
 _OPTIONS = (
-    "--offload-arch=gfx950",
     "-O3",
     "-std=c++17",
     "-ffp-contract=off",  # a fused multiply-add would change the rotation's bits
     # The arguments that the first loads need arrive in registers, which saves a trip to memory.
     *("-mllvm", "-amdgpu-kernarg-preload-count=7"),
 )
+_DENSE = Routing(experts=0, top_k=1)
 
 
-def programs_for(problem: Problem, plan: HipPlan) -> list[Program]:
-    """The kernels of one call, in the order of their launches."""
-    if plan.split(problem.k).count != plan.splits or plan.depth > plan.rounds(problem.k):
-        raise ValueError(f"{plan} does not fit K = {problem.k}")
+def program(name: str, file: str, problem: Problem, **constants: int) -> Program:
+    """`constants` are the kernel's own, and override those that follow from the problem."""
     headers = {name: text for name, text in _sources().items() if name.endswith(".h")}
-    headers["settings.h"] = _settings(problem, plan)
-    return [
-        Program(f"mxfp4_{name}", _sources()[f"{name}.hip"], headers, _OPTIONS)
-        for name in ["stage"] * plan.staged + ["linear"]
-    ]
+    headers["settings.h"] = _settings(problem, constants)
+    options = (f"--offload-arch={problem.architecture.name}", *_OPTIONS)
+    return Program(name, _sources()[file], headers, options)
 
 
-def _settings(problem: Problem, plan: HipPlan) -> str:
-    operation = problem.operation
+def _settings(problem: Problem, own_constants: dict[str, int]) -> str:
+    operation, routing = problem.operation, problem.routing or _DENSE
     activation = operation.activation or Activation("none", gated=False)
-    types = {"Input": problem.dtype, "Bias": problem.bias_dtype or problem.dtype}
+    types = {
+        "Input": problem.dtype,
+        "Bias": problem.bias_dtype or problem.dtype,
+        "Index": routing.index_dtype,
+        "RouterWeight": routing.weight_dtype,
+    }
     constants = {
         "INPUT_BITS": operation.scheme.input_bits,
         "STATIC_SCALE": operation.static_scale,
         "ROTATE": operation.rotate,
         "NORM": operation.norm,
         "RESIDUAL": operation.residual,
+        "WEIGHS_INPUT": operation.weighs_input,
         "HAS_BIAS": problem.bias_dtype is not None,
         "GATED": activation.gated,
         "N": problem.n,
         "K": problem.k,
-        "TILE": plan.tile,
-        "ROWS": plan.rows,
-        "FOLD": plan.fold,
-        "WAVES": plan.waves,
-        "SPLITS": plan.splits,
-        "ROUNDS": plan.rounds(problem.k),
-        "DEPTH": plan.depth,
-        "ROW_GROUPS": plan.row_groups(problem.n),
-        "GRID_WIDTH": plan.grid_width(problem),
-        "STREAM_WEIGHTS": plan.reads_weights_once(problem),
-        "STAGED": plan.staged,
-        "RECORD_BYTES": plan.record_bytes(problem),
-        "WRITE_THROUGH": plan.write_through,
+        "EXPERTS": routing.experts,
+        "TOP_K": routing.top_k,
+        "PAIRS_A_ROW": 1,  # of the input: TOP_K where a token's pairs share one
+        "MAX_PAIRS": 0,  # that a kernel matches with no sort
+        "COVERED_BLOCKS": problem.k // BLOCK_SIZE,  # of K, by the splits' whole steps
+        "TILE": 16,
+        **own_constants,
     }
     floats = {"LIMIT": activation.limit, "ALPHA": activation.alpha, "OFFSET": activation.offset}
     lines = [

@@ -86,13 +86,13 @@ def swapped_scales(A, B, A_scale, B_scale, out, **options):
     ],
     ids=["signature", "layout", "returns its result", "function gone"],
 )
-def test_a_changed_aiter_gives_way_to_triton(layer, installed_aiter, changed, cause):
+def test_a_changed_aiter_gives_way_to_hip(layer, installed_aiter, changed, cause):
     del installed_aiter.gemm_a4w4_asm
     if changed:
         installed_aiter.gemm_a4w4_asm = changed
     (warning,) = warnings_of_right_calls(layer, 257, 258)
-    assert "triton backend, not aiter" in warning and cause in warning
-    assert layer.plan(4096).backend == "triton"
+    assert "hip backend, not aiter" in warning and cause in warning
+    assert layer.plan(4096).backend == "hip"
 
 
 def test_reordered_aiter_arguments_do_no_harm(layer, installed_aiter):
@@ -125,6 +125,7 @@ def wrong_triton(monkeypatch):
     monkeypatch.setattr(triton, "SUPPORT", reference.SUPPORT)
 
 
+@pytest.mark.filterwarnings("ignore:.*triton backend, not hip")
 @pytest.mark.parametrize("kind", ["layer", "fused", "experts"])
 def test_with_no_right_kernel_serving_stops(layer, wrong_triton, kind):
     layer.scheme, x, experts = "w4a16", oracle.random_input(300, K), Case()
@@ -140,7 +141,7 @@ def test_with_no_right_kernel_serving_stops(layer, wrong_triton, kind):
 
 
 def test_a_wrong_triton_kernel_gives_way_to_any_other(layer, wrong_triton, monkeypatch):
-    monkeypatch.setattr(choose, "_suits_one_launch", lambda problem: False)
+    monkeypatch.setattr(choose, "_suits_hip", lambda problem: False)
     (warning,) = warnings_of_right_calls(layer, 3, 4)
     assert re.search("hip backend, not triton: .*outputs are wrong", warning)
 

@@ -22,19 +22,19 @@ PREFILL = replace(DECODE, tokens=4096)
     [
         (DECODE, "hip"),
         (replace(DECODE, tokens=32, n=28672), "hip"),
-        (replace(DECODE, tokens=64, n=28672), "triton"),
-        (replace(DECODE, tokens=256, n=3072, k=1536), "hip"),
+        (replace(DECODE, tokens=64, n=28672), "hip"),
+        (replace(DECODE, tokens=128, n=3072, k=1536), "hip"),
         (replace(DECODE, tokens=256), "aiter"),
         (PREFILL, "aiter"),
-        (replace(PREFILL, bias_dtype=torch.bfloat16), "triton"),
+        (replace(PREFILL, bias_dtype=torch.bfloat16), "hip"),
         (replace(DECODE, operation=Operation(W4A16)), "hip"),
         (replace(DECODE, operation=Operation(W4A8, activation=SILU, norm=True)), "hip"),
-        (replace(DECODE, operation=Operation(W4A16), tokens=64, n=2048, k=2048), "triton"),
+        (replace(DECODE, operation=Operation(W4A16), tokens=64, n=2048, k=2048), "hip"),
         (
             replace(DECODE, operation=Operation(W4A4, activation=SILU), routing=Routing(8, 2)),
-            "triton",
+            "hip",
         ),
-        (replace(DECODE, architecture=MI300X), "triton"),
+        (replace(DECODE, architecture=MI300X), "hip"),
         (replace(PREFILL, architecture=MI300X), "triton"),
         (replace(PREFILL, architecture=H100), "cuda"),
         (replace(DECODE, architecture=Architecture("sm_80", 108)), "cuda"),
@@ -56,9 +56,10 @@ def test_off_hopper_triton_is_the_first_choice_for_the_rest(architecture, operat
     assert ranked_backends(problem) == ["triton", "reference"]
 
 
-def test_having_no_aiter_is_no_fallback():
+def test_having_no_aiter_is_no_fallback(monkeypatch):
+    monkeypatch.setattr(hip, "missing", lambda architecture: None)
     with warnings.catch_warnings(action="error"):
-        assert execute.plan_for(PREFILL).backend == "triton"
+        assert execute.plan_for(PREFILL).backend == "hip"
 
 
 def test_having_no_hiprtc_is_announced(monkeypatch):

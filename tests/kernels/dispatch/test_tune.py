@@ -109,7 +109,7 @@ def test_the_command_saves_winners_that_a_layer_then_runs(clock, tuning_file, mo
     monkeypatch.setattr(served_shapes, "served_shapes", lambda *_: only_down_proj)
     clock.update({BY_RULES: [10], THIRD: [7]})
     output = tune(MODEL, "--max-tokens", 1, "--device", "cpu").stdout
-    assert "10.00      7.00  hip linear tile=" in output and "1 of 1 cases" in output
+    assert "10.00      7.00  hip decode tile=" in output and "1 of 1 cases" in output
     assert str(tuning_file) in output
 
     execute.forget_launchers()

@@ -51,7 +51,7 @@ def test_each_kind_of_operation_has_entries_of_its_own():
         replace(problems[3], routing=Routing(*sizes)) for sizes in [(8, 2), (8, 4), (9, 2)]
     ]
     table = {
-        Key.of(each): Choice("hip", "linear", {"tile": index})
+        Key.of(each): Choice("hip", "decode", {"tile": index})
         for index, each in enumerate(problems)
     }
     tuning.update(MI355X, table)
@@ -68,7 +68,7 @@ def test_a_valid_plan_need_not_be_a_candidate():
 def test_a_field_that_an_entry_lacks_gets_its_default():
     fields = asdict(replace(OTHER, write_through=False))
     del fields["write_through"]
-    plan = accepted_plan(PROBLEM, Choice("hip", "linear", fields))
+    plan = accepted_plan(PROBLEM, Choice("hip", "decode", fields))
     assert plan == replace(OTHER, write_through=False)
 
 
@@ -93,8 +93,8 @@ def test_forcing_a_backend_outranks_the_file(monkeypatch):
     [
         Choice.of(replace(OTHER, rows=4096)),
         Choice("hip", "retired", asdict(OTHER)),
-        Choice("hip", "linear", asdict(OTHER) | {"retired": 1}),
-        Choice("hip", "linear", {}),
+        Choice("hip", "decode", asdict(OTHER) | {"retired": 1}),
+        Choice("hip", "decode", {}),
         Choice("cuda", "decode", {}),
         Choice("os", "linear", {}),
     ],

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 
 from mxfp4_linear import quantize
@@ -21,31 +22,42 @@ def label(operation):
 
 
 def name(plan):
-    return "-".join(f"{field}{value}" for field, value in vars(plan).items())
+    return "-".join([plan.kernel, *(str(int(value)) for value in vars(plan).values())])
 
 
-def problem_of(x, n, bias=None, rotate=False, scheme="w4a4"):
+def sample(every, cases):
+    """`make test` runs one case in `every`, and `make test-slow` the others."""
+    return [
+        pytest.param(case, marks=[pytest.mark.slow] * bool(index % every))
+        for index, case in enumerate(cases)
+    ]
+
+
+def problem_of(x, n, bias=None, rotate=False, scheme="w4a4", card=MI355X):
     bias_dtype = None if bias is None else bias.dtype
     sizes = token_bucket(len(x)), n, x.shape[1]
-    return Problem(MI355X, Operation.named(scheme, rotate), *sizes, x.dtype, bias_dtype)
+    return Problem(card, Operation.named(scheme, rotate), *sizes, x.dtype, bias_dtype)
 
 
 def launch(problem, plan, *arguments, **options):
     """Returns the output and the counts. Scale 255 is finite here: NaN must not come from it."""
     plan = plan or hip.plan(problem)
-    with emulate(scale_255=1.0, **options) as device:
+    with emulate(problem.architecture, scale_255=1.0, **options) as device:
         y = hip.prepare(problem, plan, torch.device("cpu"))(*arguments)
         assert not workspace.counters(y.device, 64).any(), "the counters must be left zero"
-    assert len(device.launches) == 1 + plan.staged
+    assert problem.routing or len(device.launches) == len(hip.steps(problem, plan))
     for counts in device.launches:
         needs = counts.code.metadata
         assert needs[".private_segment_fixed_size"] == 0
         assert needs[".vgpr_spill_count"] == needs[".sgpr_spill_count"] == 0
+        if counts.code.name == "mxfp4_tiled":
+            reads = (at for at, line in counts.code.lines.items() if "ds_read" in line.text)
+            assert not any(counts.bank_conflicts[address] for address in reads)
     return y, device.launches
 
 
-def run(plan, x, packed, scales, bias=None, rotate=False, scheme="w4a4", **options):
-    problem = problem_of(x, len(packed), bias, rotate, scheme)
+def run(plan, x, packed, scales, bias=None, rotate=False, scheme="w4a4", card=MI355X, **options):
+    problem = problem_of(x, len(packed), bias, rotate, scheme, card)
     y, launches = launch(problem, plan, x, PackedWeight.from_plain(packed, scales), bias, **options)
     return y, launches[-1]
 
@@ -56,7 +68,7 @@ def check(plan, x, packed, scales, bias=None, rotate=False, scheme="w4a4", **opt
     return y, counts
 
 
-def check_operation(plan, operation, x, n, bias_dtype=None, **options):
+def check_operation(plan, operation, x, n, bias_dtype=None, card=MI355X, **options):
     """Draw whatever else the operation takes. Returns the output and each launch's counts."""
     m, k = x.shape
     up, gate = (
@@ -71,7 +83,7 @@ def check_operation(plan, operation, x, n, bias_dtype=None, **options):
         oracle.random_input(m, k, x.dtype, seed=6) if operation.residual else None,
         torch.full_like(x, torch.nan) if operation.residual else None,
     )
-    problem = replace(problem_of(x, n, up.bias), operation=operation)
+    problem = replace(problem_of(x, n, up.bias, card=card), operation=operation)
     weight = PackedWeight.from_plain(up.packed, up.scales, up.input_scale)
     y, launches = launch(problem, plan, x, weight, up.bias, fused, **options)
     scheme, activation = operation.scheme.name, operation.activation

@@ -10,12 +10,12 @@ import torch
 
 from mxfp4_linear.kernels import hip
 from mxfp4_linear.kernels.hardware import MI355X
-from mxfp4_linear.kernels.hip import rules
-from mxfp4_linear.kernels.hip.plans import HipPlan
+from mxfp4_linear.kernels.hip import decode
+from mxfp4_linear.kernels.hip.decode import DecodePlan
 from mxfp4_linear.kernels.problem import Problem, token_bucket
 from mxfp4_linear.operation import ACTIVATIONS, W4A4, W4A8, W4A16, Activation, Operation
 from tests import oracle
-from tests.kernels.hip.support import check_operation, label, name
+from tests.kernels.hip.support import check_operation, label, name, sample
 
 ROUNDINGS = [Operation(W4A4), Operation(W4A8), Operation(W4A8, static_scale=True), Operation(W4A16)]
 ALL_ACTIVATIONS = [
@@ -24,28 +24,34 @@ ALL_ACTIVATIONS = [
     Activation("situ", gated=False, alpha=0.5),
     Activation("gelu", limit=1.5, offset=-0.5),
 ]
-FOLDED = HipPlan(tile=16, rows=16, fold=2, waves=4, splits=1, depth=1)
-SPLIT = HipPlan(tile=32, rows=32, fold=1, waves=4, splits=2, depth=1)
+FOLDED = DecodePlan(tile=16, rows=16, fold=2, waves=4, splits=1, depth=1)
+SPLIT = DecodePlan(tile=32, rows=32, fold=1, waves=4, splits=2, depth=1)
 STAGED = replace(FOLDED, staged=True, write_through=True)
 
 
 class Variant(NamedTuple):
     problem: Problem
-    plan: HipPlan
+    plan: DecodePlan
     tokens: int
 
     def __str__(self):
         return f"{label(self.problem.operation)}-{name(self.plan)}"
 
+    def check(self):
+        problem, plan, tokens = self
+        x = oracle.random_input(tokens, problem.k, problem.dtype)
+        layer = problem.operation, x, problem.n, problem.bias_dtype, problem.architecture
+        check_operation(plan, *layer, seed=problem.k)
 
-def variants():
+
+def variants(card):
     """Each accepted mix of rounding, tiling, gate and prologue, at its deepest ring.
 
     The rest is drawn by lot. K runs the loop, its tail and the padding, or fits the ring whole.
     """
     lot, both = random.Random(0), (False, True)
     for operation, tiling, gated, prologue in itertools.product(
-        ROUNDINGS, rules.TILINGS, both, ("none", "norm", "staged")
+        ROUNDINGS, decode.TILINGS, both, ("none", "norm", "staged")
     ):
         # After staging, the second kernel knows nothing of the norm or of a static scale.
         staged = prologue == "staged"
@@ -61,37 +67,28 @@ def variants():
             norm=norm,
             residual=norm and lot.choice(both),
         )
-        waves, splits = lot.choice(rules.WAVE_COUNTS), lot.choice((1, 1, 2))
+        waves, splits = lot.choice(decode.WAVE_COUNTS), lot.choice((1, 1, 2))
         dtype = lot.choice((torch.bfloat16, torch.bfloat16, torch.float16))
         bias_dtype, fits_ring = lot.choice((None, dtype, torch.float32)), lot.random() < 0.3
-        plan = HipPlan(*tiling, waves, splits, 1, staged, lot.choice(both))
+        plan = DecodePlan(*tiling, waves, splits, 1, staged, lot.choice(both))
         n = plan.rows + lot.choice((20, 9, 48))
         counts = [plan.tokens + 3] * (plan.fold == 1) + [plan.tokens - 1]
         for tokens, waves, depth in itertools.product(counts, (plan.waves, 4), range(6, 0, -1)):
             plan = replace(plan, waves=waves, depth=depth)
             rounds = depth if fits_ring else 2 * depth + 1
             k = rounds * splits * waves * plan.round_length - 96
-            problem = Problem(MI355X, operation, token_bucket(tokens), n, k, dtype, bias_dtype)
+            problem = Problem(card, operation, token_bucket(tokens), n, k, dtype, bias_dtype)
             if hip.accepts(problem, plan):
                 yield Variant(problem, plan, tokens)
                 break
 
 
-VARIANTS = list(variants())
+VARIANTS = list(variants(MI355X))
 
 
-@pytest.mark.parametrize(
-    "variant",
-    [
-        pytest.param(variant, marks=[pytest.mark.slow] * bool(index % 17))
-        for index, variant in enumerate(VARIANTS)
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("variant", sample(17, VARIANTS), ids=str)
 def test_every_variant_on_a_ragged_shape(variant):
-    problem, plan, tokens = variant
-    x = oracle.random_input(tokens, problem.k, problem.dtype)
-    check_operation(plan, problem.operation, x, problem.n, problem.bias_dtype, seed=problem.k)
+    variant.check()
 
 
 @pytest.mark.parametrize("activation", ALL_ACTIVATIONS, ids=str)

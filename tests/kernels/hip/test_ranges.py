@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mxfp4_linear.errors import FallbackWarning
-from mxfp4_linear.kernels.hip import HipPlan
+from mxfp4_linear.kernels.hip.decode import DecodePlan
 from mxfp4_linear.kernels.problem import Fused
 from mxfp4_linear.operation import ACTIVATIONS, W4A8, W4A16, Operation
 from mxfp4_linear.weights.packed import PackedWeight, ScaleSpread
@@ -15,7 +15,7 @@ from tests.kernels.hip.support import check, every_finite_value, identity, launc
 from tests.oracle_fused import assert_fused_matches, random_projection
 
 DTYPES = [torch.bfloat16, torch.float16]
-SMALL = HipPlan(tile=16, rows=32, fold=1, waves=4, splits=1, depth=1)
+SMALL = DecodePlan(tile=16, rows=32, fold=1, waves=4, splits=1, depth=1)
 LARGE = replace(SMALL, tile=32)
 
 

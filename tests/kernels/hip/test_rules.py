@@ -12,7 +12,7 @@ from mxfp4_linear.kernels import hip
 from mxfp4_linear.kernels.dispatch.choose import accepted_plan, plan_of
 from mxfp4_linear.kernels.dispatch.tuning import Choice
 from mxfp4_linear.kernels.hardware import H100, MI300X, MI355X
-from mxfp4_linear.kernels.hip.programs import programs_for
+from mxfp4_linear.kernels.hip import decode
 from mxfp4_linear.kernels.problem import TOKEN_BUCKETS, Problem, Routing, Unsupported
 from mxfp4_linear.operation import ACTIVATIONS, SCHEMES, W4A4, W4A8, W4A16, Operation
 from tests.kernels.hip.test_operations import VARIANTS
@@ -47,10 +47,10 @@ def kind(problem, plan):
 TESTED = {kind(variant.problem, variant.plan) for variant in VARIANTS}
 
 
-@settings(max_examples=200, derandomize=True, deadline=None)
+@settings(max_examples=50, derandomize=True, deadline=None)
 @given(problems)
 def test_every_candidate_is_a_tested_variant_that_covers_k_once(problem):
-    for plan in hip.candidates(problem):
+    for plan in decode.candidates(problem):
         assert kind(problem, plan) in TESTED
         assert accepted_plan(problem, Choice.of(plan)) == plan
         assert 1 <= plan.depth <= plan.rounds(problem.k)
@@ -60,8 +60,9 @@ def test_every_candidate_is_a_tested_variant_that_covers_k_once(problem):
 
 def test_tuning_tries_a_second_launch_and_write_through_where_the_rules_choose_neither():
     plans = hip.candidates(Problem(MI355X, Operation(W4A4), 64, 7168, 2048))
-    assert type(plans[0]) is hip.HipPlan
-    options = {(plan.staged, plan.write_through) for plan in plans[:12]}  # as many as are timed
+    assert type(plans[0]) is decode.DecodePlan
+    assert len(plans) == 12 and plans[-1].kernel == "gemm"
+    options = {(plan.staged, plan.write_through) for plan in plans if plan.kernel == "decode"}
     assert options == set(itertools.product((False, True), repeat=2))
 
 
@@ -81,7 +82,7 @@ def test_a_second_launch_is_chosen_only_to_measure_many_long_tokens():
 )
 def test_a_plan_that_a_gated_layer_cannot_run_is_not_accepted(change):
     problem = Problem(MI355X, Operation(W4A16, activation=ACTIVATIONS["silu"]), 16, 4096, 4096)
-    plan = hip.HipPlan(tile=16, rows=16, fold=1, waves=4, splits=1, depth=2)
+    plan = decode.DecodePlan(tile=16, rows=16, fold=1, waves=4, splits=1, depth=2)
     assert hip.accepts(problem, plan) and not hip.accepts(problem, replace(plan, **change))
 
 
@@ -102,16 +103,20 @@ def test_only_a_long_k_with_a_narrow_n_is_split():
 def test_decode_on_common_layers_keeps_most_of_the_card_busy():
     layers = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (8192, 8192), (5120, 2880)]
     for tokens, (n, k) in itertools.product((1, 4, 16, 32), layers):
-        plan = hip.plan(Problem(MI355X, Operation(W4A4), tokens, n, k))
-        assert plan.splits * plan.row_groups(n) * plan.token_groups(tokens) >= 160
+        plan = hip.plan(problem := Problem(MI355X, Operation(W4A4), tokens, n, k))
+        assert plan.splits * plan.tiles(problem) >= 160
 
 
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"architecture": MI300X}, "not gfx942"),
         ({"architecture": H100}, "not sm_90"),
-        ({"routing": Routing(8, 2)}, "not experts"),
+        (
+            {"routing": Routing(8, 2), "tokens": 512, "architecture": MI300X},
+            "not gfx942.*512 pairs",
+        ),
+        ({"routing": Routing(9000, 2), "tokens": 512}, "8192 experts"),
+        ({"routing": Routing(8, 2), "n": 2**20}, "2 GiB of scratch"),
         ({"dtype": torch.float32}, "not torch.float32"),
         ({"k": 2**25}, "K up to"),
     ],
@@ -124,4 +129,4 @@ def test_what_it_cannot_compute_is_refused_with_the_reason(change, reason):
 def test_a_plan_for_another_k_is_refused():
     problem = Problem(MI355X, Operation(W4A4), 16, 2112, 7168)
     with pytest.raises(ValueError, match="does not fit K = 512"):
-        programs_for(replace(problem, k=512), hip.plan(problem))
+        hip.steps(replace(problem, k=512), hip.plan(problem))

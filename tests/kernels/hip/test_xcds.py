@@ -10,7 +10,7 @@ import triton
 
 from mxfp4_linear.kernels import hardware
 from mxfp4_linear.kernels.hardware import MI355X, Architecture
-from mxfp4_linear.kernels.hip import HipPlan
+from mxfp4_linear.kernels.hip.decode import DecodePlan
 from mxfp4_linear.kernels.problem import Problem
 from mxfp4_linear.operation import W4A4, Operation
 from tests.emulator.toolchain import run_tool
@@ -58,7 +58,7 @@ def test_the_device_is_asked_and_an_older_runtime_leaves_no_error(
 
 
 def test_the_grid_is_padded_to_the_xcds_that_there_are():
-    plan = HipPlan(tile=16, rows=16, fold=1, waves=4, splits=1, depth=1)
+    plan = DecodePlan(tile=16, rows=16, fold=1, waves=4, splits=1, depth=1)
     parts = MI355X, Architecture("gfx950", 64, 2), Architecture("gfx950", 32, 1)
     widths = [plan.grid_width(Problem(part, Operation(W4A4), 32, 144, 512)) for part in parts]
     assert widths == [16, 10, 9]

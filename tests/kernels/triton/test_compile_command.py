@@ -119,8 +119,7 @@ def test_occupancy_is_the_compilers_own_figure(shape):
         ("--shape 1x64x64 --scheme w4a4 --static-scale", "needs --scheme w4a8, not w4a4"),
         ("--shape 1x64x64 --activation swish", "unknown activation 'swish'"),
         ("--shape 1x64x100", "K .* is 100, which is not a positive multiple of 32"),
-        ("--shape 1x4x2x64x64 --backend hip", "--backend hip: .* not experts"),
-        ("--shape 1x64x64 --backend hip --target gfx942", "--backend hip: .* not gfx942"),
+        ("--shape 512x4x2x64x64 --backend hip --target gfx942", "--backend hip: .* not gfx942"),
     ],
 )
 def test_bad_options_write_nothing(tmp_path, options, message):

@@ -1,4 +1,5 @@
-// operation.Activation, from the card's exp2 and reciprocal. No math library is linked.
+// The bias, and operation.Activation from the card's exp2 and reciprocal. No math library is
+// linked.
 #pragma once
 
 #include "common.h"
@@ -47,6 +48,11 @@ MXFP4_INLINE float bend(float g) {
     case Function::situ:
       return soft_limit(g, ALPHA) * sigmoid(g);
   }
+}
+
+MXFP4_INLINE Bias bias_of_row(const WeightTensors& weight, u32 row) {
+  const Window window(reinterpret_cast<const char*>(weight.bias), N * sizeof(Bias));
+  return window.load<Bias>(row * sizeof(Bias));
 }
 
 MXFP4_INLINE float activate(float gate, float up) {

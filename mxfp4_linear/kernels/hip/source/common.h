@@ -3,6 +3,11 @@
 #pragma once
 
 #define MXFP4_INLINE __attribute__((device, always_inline)) inline
+#define MXFP4_LAMBDA __attribute__((always_inline))
+// A kernel of THREADS threads, whose registers leave room for this many waves on a SIMD.
+#define MXFP4_KERNEL(WAVES_A_SIMD)                                                 \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(THREADS, THREADS), \
+                            amdgpu_waves_per_eu(WAVES_A_SIMD))) void
 
 namespace mxfp4 {
 
@@ -10,6 +15,8 @@ using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
+using int32 = int;
+using int64 = long long;
 using bfloat16 = __bf16;
 using float16 = _Float16;
 using float32 = float;
@@ -18,7 +25,8 @@ using Vector = Element __attribute__((ext_vector_type(COUNT)));
 
 enum class Function { none, silu, gelu, gelu_tanh, relu2, silu_step, situ };
 
-// The types, the operation, N, K and the plan, as constants. programs.py lists them.
+// The types, the operation, N, K and the plan, as constants. programs.py lists those that all
+// kernels have, and each kernel's module adds its own.
 #include "settings.h"
 
 constexpr int LANES = 64;
@@ -30,19 +38,29 @@ constexpr int PADDED_N = (N + 31) / 32 * 32;
 // A step is one matrix instruction's worth of K. Each lane holds one block of each operand: lane l
 // has row (or token) l % TILE, and block l / TILE of the step.
 constexpr int STEP_BLOCKS = LANES / TILE;
-constexpr int ROUND_BLOCKS = FOLD * STEP_BLOCKS;
-constexpr int WAVE_BLOCKS = ROUNDS * ROUND_BLOCKS;
-constexpr int COVERED_BLOCKS = SPLITS * WAVES * WAVE_BLOCKS;
 constexpr int THREADS = WAVES * LANES;
-constexpr int ROW_TILES = ROWS / TILE;
 constexpr int WEIGHTS = GATED ? 2 : 1;  // up, and then the gate
-constexpr int TILES = WEIGHTS * ROW_TILES;
-constexpr int TOKENS = TILE / FOLD;
 
 constexpr bool IS_BFLOAT16 = __is_same(Input, bfloat16);
+constexpr bool ROUTED = EXPERTS > 0;
+
+// gfx942 has no FP4 instructions. There every scheme multiplies 16-bit values.
+#ifdef __gfx950__
+constexpr bool HAS_FP4 = true;
+#else
+constexpr bool HAS_FP4 = false;
+#endif
+constexpr int OPERAND_BITS = HAS_FP4 ? INPUT_BITS : 16;
+constexpr bool DECODES_WEIGHTS = OPERAND_BITS == 16;
+// Rounded FP8 values are exact in float16, and FP4 values with their scales in bfloat16.
+constexpr bool DECODES_TO_BFLOAT16 = INPUT_BITS == 16 ? IS_BFLOAT16 : INPUT_BITS == 4;
 
 using Words = Vector<u32, 4>;
-using Sums = Vector<float, TILE * TILE / LANES>;
+// Of one tile. The weight is the left operand, so a lane holds outputs of its own token, in quads:
+// runs of four consecutive rows.
+using Accumulators = Vector<float, TILE * TILE / LANES>;
+using Quad = Vector<float, 4>;
+constexpr int TILE_QUADS = sizeof(Accumulators) / sizeof(Quad);
 
 // One block of either operand, with its E8M0 scale in the lowest byte if it has one.
 template <int BITS>
@@ -53,16 +71,24 @@ struct Block {
 
 using InputBlock = Block<16>;
 using Quantized = Block<4>;
-using Operand = Block<INPUT_BITS>;  // what the weights multiply
-
-// The weight is the left operand, so a lane's sums are consecutive outputs of its own token.
-struct WaveSums {
-  Sums tiles[TILES];
-};
+using Operand = Block<OPERAND_BITS>;  // what the weights multiply
 
 struct WeightTensors {
   const char *codes, *scales, *row_ranges;
   const Bias* bias;
+
+  // Of one expert of a stack. See buffer_shapes in weights/packed.py.
+  MXFP4_INLINE WeightTensors of_expert(u64 expert) const {
+    if constexpr (!ROUTED) return *this;
+    return {codes + expert * PADDED_N * PADDED_BLOCKS * sizeof(Words),
+            scales + expert * ((N + 255) / 256 * 256) * PADDED_BLOCKS,
+            row_ranges + expert * PADDED_N * sizeof(u16), bias + expert * N};
+  }
+};
+
+// Up to one workgroup's tokens, all of one expert: `count` places of the sorted order.
+struct Slot {
+  u32 expert, first, count;
 };
 
 // The arguments that only some operations have.
@@ -70,12 +96,18 @@ struct Extras {
   WeightTensors gate;
   const float* input_scale;
   const char *norm_weight, *residual, *new_residual;
+  const Index* top_k_index;
+  const RouterWeight* top_k_weights;
+  u32* order;  // the pairs, sorted by expert, and then the number of slots
+  Slot* slots;
+  const float* output_scale;  // the next projection's `input_scale`
   float epsilon;
 };
 
 struct Place {
   u32 lane, wave;
   u32 split, row_group, token_group;
+  u32 expert, pair;  // with experts: the lane's own. routing.h finds them
 };
 
 MXFP4_INLINE Place place_of(u32 split, u32 row_group, u32 token_group) {
@@ -95,6 +127,20 @@ MXFP4_INLINE Number larger(Number first, Number second) {
   return __builtin_elementwise_max(first, second);
 }
 
+template <int VALUE>
+struct Constant {
+  static constexpr int value = VALUE;
+};
+
+// A loop whose index is a constant expression: `body` gets Constant<0>, Constant<1> and so on.
+template <int COUNT, int INDEX = 0, typename Body>
+MXFP4_INLINE void unrolled(Body body) {
+  if constexpr (INDEX < COUNT) {
+    body(Constant<INDEX>{});
+    unrolled<COUNT, INDEX + 1>(body);
+  }
+}
+
 MXFP4_INLINE u64 lanes_where(bool condition) { return __builtin_amdgcn_ballot_w64(condition); }
 
 template <typename Value>
@@ -106,11 +152,29 @@ MXFP4_INLINE Value from_lane(u32 lane, Value value) {
 // Keeps the compiler from moving loads down to their first use.
 MXFP4_INLINE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 
+// These also hide where a value comes from, so that the compiler keeps it as it is. LLVM
+// cannot always move a value to a scalar register, so that one is only for counters of loops.
+MXFP4_INLINE u32 in_vector_register(u32 value) {
+  asm("" : "+v"(value));
+  return value;
+}
+MXFP4_INLINE u32 in_scalar_register(u32 value) {
+  asm("" : "+s"(value));
+  return value;
+}
+
 MXFP4_INLINE void workgroup_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
+
+using Lds = __attribute__((address_space(3))) char;
+
+// By the intrinsic's name, since clang 20 has no builtin for it.
+__attribute__((device)) void buffer_load_lds(__amdgpu_buffer_rsrc_t, Lds*, int bytes,
+                                             int lane_offset, int wave_offset, int offset,
+                                             int) __asm("llvm.amdgcn.raw.ptr.buffer.load.lds");
 
 // A stretch of memory past whose end loads give zero and stores do nothing, so that no tail needs a
 // branch. Its base is 64 bits wide and belongs to one workgroup, which keeps offsets small in a
@@ -143,6 +207,13 @@ class Window {
       __builtin_amdgcn_raw_buffer_store_b128(block.words[part], resource_, offset + 16 * part, 0,
                                              0);
     }
+  }
+
+  // Lane l's bytes land at `target + OFFSET + l * BYTES`, and OFFSET moves the source too. Every
+  // lane must be inside the window: what the card writes for the others is not established.
+  template <int BYTES, int OFFSET = 0>
+  MXFP4_INLINE void load_to_lds(Lds* target, u32 lane_offset, u32 wave_offset) const {
+    buffer_load_lds(resource_, target, BYTES, lane_offset, wave_offset, OFFSET, 0);
   }
 
   template <typename Value>

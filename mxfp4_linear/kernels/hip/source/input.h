@@ -2,23 +2,24 @@
 // `first_block` is the same in every lane. Whatever lies past M or K loads as zero.
 #pragma once
 
-#include "quantize.h"
+#include "round.h"
 
 namespace mxfp4 {
 
 constexpr bool DYNAMIC_SCALE = INPUT_BITS == 8 && !STATIC_SCALE;
 
 // A wave loads one block in each lane, of COUNT tokens. With fewer tokens than TILE, the spare
-// lanes take the same tokens for the round's later steps.
+// lanes take the same tokens for the round's later steps. With experts, `tokens` counts pairs, and
+// each lane gathers the row of its own.
 template <int COUNT>
 class TokenLanes {
  public:
   static constexpr int WAVE_WIDTH = LANES / COUNT;  // in blocks
 
   MXFP4_INLINE TokenLanes(u32 tokens, const Place& place)
-      : first_token_(place.token_group * COUNT),
-        tokens_(smaller<u32>(tokens - first_token_, COUNT)),
-        token_(place.lane % COUNT),
+      : first_token_(ROUTED ? 0 : place.token_group * COUNT),
+        tokens_(ROUTED ? tokens / PAIRS_A_ROW : smaller<u32>(tokens - first_token_, COUNT)),
+        token_(ROUTED ? place.pair / PAIRS_A_ROW : place.lane % COUNT),
         block_(place.lane % TILE / COUNT * STEP_BLOCKS + place.lane / TILE) {}
 
   MXFP4_INLINE Window window(const char* tensor, u32 token_bytes) const {
@@ -73,7 +74,7 @@ class FreshInput {
   // No block can be rounded before the workgroup has seen the whole token.
   static constexpr bool MEASURES = NORM || DYNAMIC_SCALE;
   static constexpr bool HOLDS_ALL = TRIP_BLOCKS >= BLOCKS;
-  static constexpr bool IS_DIRECT = INPUT_BITS == 4 && IS_BFLOAT16 && !ROTATE;
+  static constexpr bool IS_DIRECT = ROUNDS_DIRECTLY;
 
   MXFP4_INLINE FreshInput(const char* x, const Extras& extras, u32 tokens, const Place& place)
       : place_(place),
@@ -82,7 +83,9 @@ class FreshInput {
         x_(lanes_.window(x, TOKEN_BYTES)),
         residual_(lanes_.window(extras.residual, TOKEN_BYTES)),
         new_residual_(lanes_.window(extras.new_residual, TOKEN_BYTES)),
-        norm_weight_(extras.norm_weight, TOKEN_BYTES) {}
+        norm_weight_(extras.norm_weight, TOKEN_BYTES),
+        router_weight_(WEIGHS_INPUT ? float(extras.top_k_weights[smaller(place.pair, tokens - 1)])
+                                    : 1) {}
 
   MXFP4_INLINE Loaded load(u32 first_block) const {
     Loaded loaded = {x_.load_block<16>(offset(first_block))};
@@ -116,26 +119,15 @@ class FreshInput {
   MXFP4_INLINE void measure(Loaded (&held)[HELD]) {
     if constexpr (NORM) inverse_rms_ = 1 / __builtin_sqrtf(sum_squares(held) / K + extras_.epsilon);
     if constexpr (INPUT_BITS == 8) {
-      const float top = STATIC_SCALE ? FLOAT8_MAX * *extras_.input_scale : find_largest(held);
-      top_ = larger(top, SMALLEST_TOKEN_TOP);
-      factor_ = FLOAT8_MAX / top_;
+      scale_ = STATIC_SCALE ? TokenScale::fixed(extras_.input_scale[place_.expert])
+                            : TokenScale(find_largest(held));
     }
   }
 
   // Unless EXACT, blocks that `extremes()` calls tiny may come out wrong.
-  template <bool EXACT, int BITS = INPUT_BITS>
-  MXFP4_INLINE Block<BITS> round(const Loaded& loaded) {
-    const InputBlock block = normalized(loaded);
-    if constexpr (BITS == 4) {
-      return IS_DIRECT && !EXACT ? quantize_directly(block, extremes_)
-                                 : quantize_through_floats(block, extremes_);
-    } else if constexpr (BITS == 8) {
-      if constexpr (STATIC_SCALE) extremes_.note(largest_magnitude(block));
-      return quantize_to_float8(block, factor_);
-    } else {
-      const Floats floats = rotated_if_asked(block);
-      return ROTATE ? block_of([&](int index) { return floats.pair(index); }) : block;
-    }
+  template <bool EXACT>
+  MXFP4_INLINE Operand round(const Loaded& loaded) {
+    return round_block<EXACT>(normalized(loaded), scale_, extremes_);
   }
 
   MXFP4_INLINE void share_largest() {
@@ -143,7 +135,7 @@ class FreshInput {
                                        [](u32 a, u32 b) { return larger(a, b); }));
   }
 
-  MXFP4_INLINE float token_scale() const { return top_ / FLOAT8_MAX; }
+  MXFP4_INLINE float token_scale() const { return scale_.value(); }
   MXFP4_INLINE const Extremes& extremes() const { return extremes_; }
 
  private:
@@ -170,7 +162,11 @@ class FreshInput {
   }
 
   MXFP4_INLINE InputBlock normalized(const Loaded& loaded) const {
-    if (!NORM || loaded.is_normalized) return loaded.x;
+    if (!(NORM || WEIGHS_INPUT) || loaded.is_normalized) return loaded.x;
+    if constexpr (WEIGHS_INPUT) {
+      const Floats x = floats_of(loaded.x);
+      return block_of([&](int index) { return x.pair(index) * router_weight_; });
+    }
     const Floats x = floats_of(with_residual(loaded)), weight = floats_of(loaded.norm_weight);
     return block_of([&](int index) { return x.pair(index) * inverse_rms_ * weight.pair(index); });
   }
@@ -205,7 +201,7 @@ class FreshInput {
 
   MXFP4_INLINE float find_largest(Loaded (&held)[HELD]) {
     for_each_block(held, [&](Loaded& loaded, u32) {
-      if constexpr (NORM) loaded.x = kept_packed(normalized(loaded));
+      if constexpr (NORM || WEIGHS_INPUT) loaded.x = kept_packed(normalized(loaded));
       loaded.is_normalized = true;
       extremes_.note(largest_magnitude(loaded.x));
     });
@@ -217,7 +213,8 @@ class FreshInput {
   const Extras& extras_;
   Lanes lanes_;
   Window x_, residual_, new_residual_, norm_weight_;
-  float inverse_rms_ = 1, top_ = FLOAT8_MAX, factor_ = 1;
+  float router_weight_, inverse_rms_ = 1;
+  TokenScale scale_;
   Extremes extremes_;
 };
 

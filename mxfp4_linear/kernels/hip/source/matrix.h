@@ -1,7 +1,7 @@
 // One step of one tile: FP4 weights times activations of 4, 8 or 16 bits.
 #pragma once
 
-#include "floats.h"
+#include "software.h"
 
 namespace mxfp4 {
 
@@ -16,17 +16,25 @@ MXFP4_INLINE Vector<int, 8> widen(const Block<8>& block) {
       __builtin_shufflevector(block.words[0], block.words[1], 0, 1, 2, 3, 4, 5, 6, 7));
 }
 
-// Scales go in the lowest byte. The instruction can select another, but LLVM 20 drops that choice.
-template <int BITS, typename Tile>
+// Clang 20 gets the choice of a byte wrong without an error: it drops that of a matrix
+// instruction's scale, and takes byte 1 for byte 2 in the conversion from FP4.
+constexpr bool SELECTS_BYTES = __clang_major__ >= 22;
+
+// The two constants say which byte of each `scale` counts. The card misreads a scale that is not in
+// a vector register.
+template <int WEIGHT_BYTE = 0, int INPUT_BYTE = 0, int BITS, typename Tile>
 MXFP4_INLINE Tile multiply_tile(const Quantized& weight, const Block<BITS>& input, Tile sums) {
   constexpr int E4M3 = 0, FP4 = 4, FORMAT = BITS == 4 ? FP4 : E4M3;
+  constexpr int LEFT = SELECTS_BYTES ? WEIGHT_BYTE : 0, RIGHT = SELECTS_BYTES ? INPUT_BYTE : 0;
   const auto left = widen(weight), right = widen(input);
-  if constexpr (sizeof(Tile) == sizeof(Vector<float, 4>)) {
-    return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(left, right, sums, FP4, FORMAT, 0,
-                                                            weight.scale, 0, input.scale);
+  const u32 left_scale = weight.scale >> 8 * (WEIGHT_BYTE - LEFT);
+  const u32 right_scale = input.scale >> 8 * (INPUT_BYTE - RIGHT);
+  if constexpr (sizeof(Tile) == sizeof(Quad)) {
+    return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(left, right, sums, FP4, FORMAT, LEFT,
+                                                            left_scale, RIGHT, right_scale);
   } else {
-    return __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(left, right, sums, FP4, FORMAT, 0,
-                                                           weight.scale, 0, input.scale);
+    return __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(left, right, sums, FP4, FORMAT, LEFT,
+                                                           left_scale, RIGHT, right_scale);
   }
 }
 
@@ -54,85 +62,102 @@ MXFP4_INLINE u32 decode_pair(u32 codes, float scale) {
   return __builtin_bit_cast(u32, __builtin_amdgcn_cvt_scalef32_pk_f16_fp4(codes, scale, BYTE));
 }
 
-// LLVM 20 mistakes byte 1 for byte 2 and the reverse, so those are first moved to the ends.
 MXFP4_INLINE Words decode_word(u32 codes, float scale) {
-  const u32 turned = __builtin_rotateleft32(codes, 16);
-  return {decode_pair<0>(codes, scale), decode_pair<3>(turned, scale),
-          decode_pair<0>(turned, scale), decode_pair<3>(codes, scale)};
+  const u32 turned = __builtin_rotateleft32(codes, 16);  // its middle bytes are now at the ends
+  return {decode_pair<0>(codes, scale),
+          SELECTS_BYTES ? decode_pair<1>(codes, scale) : decode_pair<3>(turned, scale),
+          SELECTS_BYTES ? decode_pair<2>(codes, scale) : decode_pair<0>(turned, scale),
+          decode_pair<3>(codes, scale)};
 }
 
-// No instruction multiplies FP4 by 16 bits, so the weights are decoded. Each of four instructions
-// takes a quarter of every lane's block, which reorders K alike on both sides.
+// Eight 16-bit values of each operand in each lane.
 template <typename Tile>
-MXFP4_INLINE Tile multiply_tile(const Quantized& weight, const Block<16>& input, Tile sums) {
-  constexpr bool IS_SMALL = sizeof(Tile) == sizeof(Vector<float, 4>);
+MXFP4_INLINE Tile multiply_words(Words left, Words right, Tile sums) {
+  constexpr bool IS_SMALL = sizeof(Tile) == sizeof(Quad);
   using Brains = Vector<bfloat16, 8>;
   using Halves = Vector<float16, 8>;
-  const float scale = power_of_two(weight.scale);
+  if constexpr (!HAS_FP4) {
+    return software::multiply_words(left, right, sums);
+  } else if constexpr (IS_SMALL && IS_BFLOAT16) {
+    return __builtin_amdgcn_mfma_f32_16x16x32_bf16(Brains(left), Brains(right), sums, 0, 0, 0);
+  } else if constexpr (IS_SMALL) {
+    return __builtin_amdgcn_mfma_f32_16x16x32_f16(Halves(left), Halves(right), sums, 0, 0, 0);
+  } else if constexpr (IS_BFLOAT16) {
+    return __builtin_amdgcn_mfma_f32_32x32x16_bf16(Brains(left), Brains(right), sums, 0, 0, 0);
+  } else {
+    return __builtin_amdgcn_mfma_f32_32x32x16_f16(Halves(left), Halves(right), sums, 0, 0, 0);
+  }
+}
+
+// No instruction multiplies FP4 by 16 bits, so the weights are decoded. Each of four products takes
+// a quarter of every lane's block, which reorders K alike on both sides.
+template <typename Tile>
+MXFP4_INLINE Tile multiply_tile(const Quantized& weight, const Block<16>& input, Tile sums) {
 #pragma unroll
   for (int quarter = 0; quarter < 4; ++quarter) {
-    const Words left = decode_word(weight.words[0][quarter], scale);
-    const Words right = input.words[quarter];
-    if constexpr (IS_SMALL && IS_BFLOAT16) {
-      sums = __builtin_amdgcn_mfma_f32_16x16x32_bf16(Brains(left), Brains(right), sums, 0, 0, 0);
-    } else if constexpr (IS_SMALL) {
-      sums = __builtin_amdgcn_mfma_f32_16x16x32_f16(Halves(left), Halves(right), sums, 0, 0, 0);
-    } else if constexpr (IS_BFLOAT16) {
-      sums = __builtin_amdgcn_mfma_f32_32x32x16_bf16(Brains(left), Brains(right), sums, 0, 0, 0);
-    } else {
-      sums = __builtin_amdgcn_mfma_f32_32x32x16_f16(Halves(left), Halves(right), sums, 0, 0, 0);
-    }
+    const u32 codes = weight.words[0][quarter];
+    const Words left = HAS_FP4 ? decode_word(codes, power_of_two(weight.scale))
+                               : software::decode_word(codes, weight.scale);
+    sums = multiply_words(left, input.words[quarter], sums);
   }
   return sums;
 }
 
-// Decoded weights must be normal and finite in the input's type. So the scale bytes from a row's
+// Decoded weights must be normal and finite in their 16-bit type. So the scale bytes from a row's
 // top one down by SPAN are moved into that range, and the sums are moved back.
 class ScaleWindow {
  public:
   static constexpr int SPAN = 24;  // that of ScaleSpread.FITS_FLOAT16
 
+  // `range` is a row's entry in `row_ranges`: its top scale byte, and above it its ScaleSpread.
+  static MXFP4_INLINE ScaleWindow of_row(u32 range) { return ScaleWindow(range & 0xff); }
+  static MXFP4_INLINE bool holds_row(u32 range) { return range >> 8 <= FITS_FLOAT16; }
+
   MXFP4_INLINE explicit ScaleWindow(int top = 0) : top_(top) {}
 
   MXFP4_INLINE int shift() const { return smaller(larger(top_, LOWEST + SPAN), HIGHEST) - top_; }
 
-  // A block of zeros may have any scale.
+  // A block of zeros may have any scale. Every table of software.h decodes it to zeros.
   MXFP4_INLINE Quantized shifted(Quantized block) const {
-    block.scale = smaller(larger(int(block.scale & 0xff) + shift(), LOWEST), HIGHEST);
+    const int scale = int(block.scale & 0xff) + shift();
+    block.scale = HAS_FP4 ? smaller(larger(scale, LOWEST), HIGHEST) : scale & 0xff;
     return block;
   }
 
-  // A lane loads one row, and has the sums of others.
-  MXFP4_INLINE Sums shifted_back(Sums sums, u32 lane) const {
-    if (lanes_where(shift() != 0) == 0) return sums;
+  // A lane loads one row, and has the sums of others. They are also multiplied by 2^`exponent`.
+  MXFP4_INLINE Accumulators shifted_back(Accumulators sums, u32 lane, int exponent = 0) const {
+    if (INPUT_BITS != 8 && lanes_where(shift() != 0) == 0) return sums;
 #pragma unroll
     for (int index = 0; index < TILE * TILE / LANES; ++index) {
       const u32 row = (index / 4 * STEP_BLOCKS + lane / TILE) * 4 + index % 4;
-      sums[index] = __builtin_amdgcn_ldexpf(sums[index], from_lane(row, -shift()));
+      sums[index] = __builtin_amdgcn_ldexpf(sums[index], from_lane(row, -shift()) + exponent);
     }
     return sums;
   }
 
  private:
-  static constexpr int LOWEST = IS_BFLOAT16 ? 2 : 114, HIGHEST = IS_BFLOAT16 ? 252 : 140;
+  static constexpr u32 FITS_FLOAT16 = 1;
+  static constexpr int LOWEST = DECODES_TO_BFLOAT16 ? 2 : 114;
+  static constexpr int HIGHEST = DECODES_TO_BFLOAT16 ? 252 : 140;
 
   int top_;
 };
 
 // For rows whose scales fit no one window: multiply the blocks of each window apart.
 template <int BITS>
-MXFP4_INLINE Sums multiply_window_by_window(const Quantized& weight, const Block<BITS>& input,
-                                            Sums sums) {
+MXFP4_INLINE Accumulators multiply_window_by_window(const Quantized& weight,
+                                                    const Block<BITS>& input, Accumulators sums,
+                                                    int exponent = 0) {
 #pragma nounroll
   for (u32 bottom = 0; bottom < 255; bottom += ScaleWindow::SPAN + 1) {
     const bool is_inside = (weight.scale & 0xff) - bottom <= ScaleWindow::SPAN;
     if (lanes_where(is_inside) == 0) continue;
     const ScaleWindow window(bottom + ScaleWindow::SPAN);
     const Quantized inside = {{is_inside ? weight.words[0] : Words{}}, weight.scale};
-    const Sums part = multiply_tile(window.shifted(inside), input, Sums{});
+    const Accumulators part = multiply_tile(window.shifted(inside), input, Accumulators{});
 #pragma unroll
     for (int index = 0; index < TILE * TILE / LANES; ++index) {
-      sums[index] += __builtin_amdgcn_ldexpf(part[index], -window.shift());
+      sums[index] += __builtin_amdgcn_ldexpf(part[index], exponent - window.shift());
     }
   }
   return sums;

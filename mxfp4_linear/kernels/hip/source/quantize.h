@@ -90,7 +90,29 @@ MXFP4_INLINE Quantized quantize_through_floats(const InputBlock& block, Extremes
 }
 
 constexpr float FLOAT8_MAX = 448;
-constexpr float SMALLEST_TOKEN_TOP = 0x1p-100f;
+
+// format.quantize_tokens: `top` is the value that becomes FLOAT8_MAX.
+class TokenScale {
+ public:
+  MXFP4_INLINE TokenScale() : top_(FLOAT8_MAX), factor_(1) {}
+  MXFP4_INLINE explicit TokenScale(float top)
+      : top_(larger(top, SMALLEST_TOP)), factor_(FLOAT8_MAX / top_) {}
+  static MXFP4_INLINE TokenScale fixed(float scale) { return TokenScale(FLOAT8_MAX * scale); }
+
+  MXFP4_INLINE float factor() const { return factor_; }
+  MXFP4_INLINE float value() const { return top_ / FLOAT8_MAX; }
+
+ private:
+  static constexpr float SMALLEST_TOP = 0x1p-100f;
+  float top_, factor_;
+};
+
+// The exponent of a token's scale is applied with the products, so that no sum overflows before its
+// result does. The rest, which is NaN for a token that is not finite, is applied at the end.
+MXFP4_INLINE u32 exponent_of(float scale) {
+  return __builtin_bit_cast(u32, scale) >> EXPONENT_SHIFT;
+}
+MXFP4_INLINE float mantissa_of(float scale) { return 2 * __builtin_amdgcn_frexp_mantf(scale); }
 
 MXFP4_INLINE Block<8> quantize_to_float8(const InputBlock& block, float factor) {
   const Floats floats = rotated_if_asked(block);

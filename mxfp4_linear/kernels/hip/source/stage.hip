@@ -1,36 +1,58 @@
-// Round each token once, for a staged plan of linear.hip. A workgroup takes one token.
+// Normalize, rotate and round each token once, for the launch that follows. A workgroup takes
+// TOKENS of them. Where an expert's input is its own, `tokens` counts pairs, and each gets a
+// record.
 
-#include "staged.h"
+#include "input.h"
+#include "records.h"
+#include "routing.h"
 
 namespace mxfp4 {
 
-constexpr int HELD = BLOCKS > THREADS ? 2 : 1;
+constexpr int HELD = BLOCKS * TOKENS > THREADS ? 2 : 1;
 
-extern "C" __attribute__((global, amdgpu_flat_work_group_size(THREADS, THREADS))) void mxfp4_stage(
-    const char* x, char* records, u32 tokens, const Extras extras) {
-  const Place place = place_of(0, 0, __builtin_amdgcn_workgroup_id_x());
-  const TokenLanes<1> lanes(tokens, place);
-  char* const record = records + u64(place.token_group) * RECORD_BYTES;
-  const Window window = lanes.window(records, RECORD_BYTES);
+template <typename Records>
+MXFP4_INLINE void stage(const char* x, char* records, u32 tokens, const Extras& extras) {
+  Place place = place_of(0, 0, __builtin_amdgcn_workgroup_id_x());
+  const u32 first_row = place.token_group * TOKENS;
+  if constexpr (ROUTED) {
+    place.pair = smaller(first_row + place.lane % TOKENS, tokens);
+    place.expert = expert_of(extras.top_k_index, place.pair, tokens) % NO_EXPERT;
+  }
+  // Memory for records comes in whole groups, so rows past the last token have room too.
+  char* const group = records + u64(first_row / Records::GROUP) * Records::GROUP_BYTES;
+  const u32 row = first_row % Records::GROUP + place.lane % TOKENS;
+  const Window window(group, Records::GROUP_BYTES);
+  const TokenLanes<TOKENS> lanes(tokens, place);
 
-  using Source = FreshInput<1, HELD>;
+  using Source = FreshInput<TOKENS, HELD>;
   Source input(x, extras, tokens, place);
   Source::Loaded held[HELD];
   if constexpr (Source::HOLDS_ALL) input.load_trip(held, 0);
   input.measure(held);
   input.for_each_block(held, [&](const Source::Loaded& loaded, u32 first_block) {
     const Operand operand = input.round<true>(loaded);
-    window.store_block(lanes.offset<true>(first_block, RECORD_BYTES, OPERAND_BYTES), operand);
     const u32 block = lanes.block(first_block);
-    if (INPUT_BITS == 4 && block < BLOCKS) record[RECORD_SCALES + block] = operand.scale;
+    const u32 offset = Records::blocks(row) + block * OPERAND_BYTES;
+    window.store_block(block < BLOCKS ? offset : Window::OUTSIDE, operand);
+    if (OPERAND_BITS == 4 && block < Records::SCALED_BLOCKS) {
+      group[Records::block_scale(row, block)] = operand.scale;
+    }
   });
   if constexpr (INPUT_BITS < 16) {
     if constexpr (!DYNAMIC_SCALE) input.share_largest();
     const float scale =
         input.extremes().saw_non_finite() ? __builtin_nanf("") : input.token_scale();
-    if (place.wave == 0 && place.lane == 0) {
-      *reinterpret_cast<float*>(record + RECORD_TOKEN_SCALE) = scale;
+    if (place.wave == 0 && place.lane < TOKENS) {
+      *reinterpret_cast<float*>(group + Records::token_scale(row)) = scale;
     }
+  }
+}
+
+MXFP4_KERNEL(1) mxfp4_stage(const char* x, char* records, u32 tokens, const Extras extras) {
+  if constexpr (FOR_GEMM) {
+    stage<GemmRecords<BLOCKS>>(x, records, tokens, extras);
+  } else {
+    stage<DecodeRecords>(x, records, tokens, extras);
   }
 }
 

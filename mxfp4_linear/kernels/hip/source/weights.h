@@ -6,6 +6,9 @@
 
 namespace mxfp4 {
 
+constexpr int ROW_TILES = ROWS / TILE;  // of one wave
+constexpr int TILES = WEIGHTS * ROW_TILES;
+
 // The scales of rows 16 apart are neighbours, so one load serves two tiles of 16.
 constexpr int TILES_A_SCALE_LOAD = TILE == 16 && ROW_TILES > 1 ? 2 : 1;
 
@@ -20,24 +23,49 @@ struct WeightStep {
 
 class WeightReader {
  public:
-  MXFP4_INLINE WeightReader(const WeightTensors& weight, const Place& place)
-      : WeightReader(weight, place.row_group * ROWS, place.lane % TILE, place.lane / TILE) {}
+  MXFP4_INLINE WeightReader(const WeightTensors& weight, u32 row_group, u32 lane)
+      : WeightReader(weight, row_group * ROWS, lane % TILE, lane / TILE) {}
 
   MXFP4_INLINE WeightStep load(u32 first_block) const {
-    const bool inside = COVERED_BLOCKS <= PADDED_BLOCKS || first_block < PADDED_BLOCKS;
-    const u32 codes = lane_codes_ + (inside ? code_offset(0, first_block) : Window::OUTSIDE);
-    const u32 scales = lane_scales_ + (inside ? scale_offset(0, first_block) : Window::OUTSIDE);
+    const Cursor cursor = at<(COVERED_BLOCKS > PADDED_BLOCKS)>(first_block);
     WeightStep loaded;
 #pragma unroll
     for (int tile = 0; tile < ROW_TILES; ++tile) {
-      loaded.codes[tile] =
-          codes_.load_16_bytes<STREAM_WEIGHTS>(codes + code_offset(tile * TILE, 0));
+      loaded.codes[tile] = load_codes(cursor.moved(tile * TILE, 0));
       if (tile % TILES_A_SCALE_LOAD) continue;
-      const u32 offset = scales + scale_offset(tile * TILE, 0);
       loaded.scales[tile / TILES_A_SCALE_LOAD] =
-          TILES_A_SCALE_LOAD == 2 ? scales_.load<u16>(offset) : scales_.load<u8>(offset);
+          TILES_A_SCALE_LOAD == 2 ? load_scales<u16>(cursor.moved(tile * TILE, 0))
+                                  : load_scales<u8>(cursor.moved(tile * TILE, 0));
     }
     return loaded;
+  }
+
+  // The offsets of a lane's block. It can move by whole tiles of rows, and within a tile of scales.
+  struct Cursor {
+    u32 codes, scales;
+
+    MXFP4_INLINE Cursor moved(u32 rows, u32 blocks) const {
+      return {codes + code_offset(rows, blocks), scales + scale_offset(rows, blocks)};
+    }
+  };
+
+  // A whole word of scales also has that of the block four further on, and those of the row 16
+  // away.
+  template <bool MAY_PASS_K, bool WHOLE_WORDS = false>
+  MXFP4_INLINE Cursor at(u32 first_block) const {
+    const bool inside = !MAY_PASS_K || first_block < PADDED_BLOCKS;
+    const u32 lane_scales = WHOLE_WORDS ? lane_scales_ & ~3u : lane_scales_;
+    return {lane_codes_ + (inside ? code_offset(0, first_block) : Window::OUTSIDE),
+            lane_scales + (inside ? scale_offset(0, first_block) : Window::OUTSIDE)};
+  }
+
+  MXFP4_INLINE Words load_codes(Cursor cursor) const {
+    return codes_.load_16_bytes<STREAM_WEIGHTS>(cursor.codes);
+  }
+
+  template <typename Bytes>
+  MXFP4_INLINE u32 load_scales(Cursor cursor) const {
+    return scales_.load<Bytes>(cursor.scales);
   }
 
   // The top scale byte of this lane's row of a tile, and above it the row's ScaleSpread.

@@ -2,13 +2,13 @@
 #pragma once
 
 #include "activation.h"
+#include "decode_loop.h"
+#include "split_k.h"
 
 namespace mxfp4 {
 
-// A quad is four consecutive outputs of one token. After the exchange, wave w owns quads w,
-// w + WAVES and so on of every lane, in up and then in the gate.
-using Quad = Vector<float, 4>;
-constexpr int TILE_QUADS = sizeof(Sums) / sizeof(Quad);
+// After the exchange, wave w owns quads w, w + WAVES and so on of every lane, in up and then in the
+// gate.
 constexpr int QUADS = ROW_TILES * TILE_QUADS;
 constexpr int OWNED_QUADS = (QUADS + WAVES - 1) / WAVES;
 constexpr int ALL_QUADS = WEIGHTS * QUADS;
@@ -29,7 +29,7 @@ class Output {
  public:
   MXFP4_INLINE Output(u32 tokens, const Place& place)
       : place_(place),
-        token_(place.token_group * TOKENS + place.lane % TILE),
+        token_(ROUTED ? place.pair : place.token_group * TOKENS + place.lane % TILE),
         has_outputs_(place.lane % TILE < TOKENS && token_ < tokens &&
                      (QUADS >= WAVES || place.wave < QUADS)) {}
 
@@ -38,19 +38,17 @@ class Output {
     if constexpr (HAS_BIAS) {
 #pragma unroll
       for (int index = 0; index < 4 * ALL_OWNED_QUADS; ++index) {
-        const Bias* bias = index < 4 * OWNED_QUADS ? up.bias : gate.bias;
-        const Window window(reinterpret_cast<const char*>(bias), N * sizeof(Bias));
         const u32 row = first_row(index / 4 % OWNED_QUADS) + index % 4;
-        bias_[index] = window.load<Bias>(row * sizeof(Bias));
+        bias_[index] = bias_of_row(index < 4 * OWNED_QUADS ? up : gate, row);
       }
     }
   }
 
-  MXFP4_INLINE void add_waves(const WaveSums& sums) {
+  MXFP4_INLINE void add_waves(const WaveAccumulators& sums) {
     __attribute__((shared)) Quad exchange[WAVES][ALL_QUADS][LANES];
 #pragma unroll
     for (int quad = 0; quad < ALL_QUADS; ++quad) {
-      const Sums& tile = sums.tiles[quad / TILE_QUADS];
+      const Accumulators& tile = sums.tiles[quad / TILE_QUADS];
       const int first = quad % TILE_QUADS * 4;
       exchange[place_.wave][quad][place_.lane] =
           Quad{tile[first], tile[first + 1], tile[first + 2], tile[first + 3]};
@@ -80,7 +78,7 @@ class Output {
         partial(place_.split, owned) = totals_[owned];
       }
     }
-    if (!is_last_to_arrive(arrivals + tile)) return false;
+    if (!is_last_to_arrive(arrivals + tile, place_)) return false;
     if (has_outputs_) {
 #pragma unroll
       for (int owned = 0; owned < ALL_OWNED_QUADS; ++owned) {
@@ -130,28 +128,6 @@ class Output {
   MXFP4_INLINE u32 first_row(int owned) const {
     return place_.row_group * ROWS + (quad_index(owned) * STEP_BLOCKS + place_.lane / TILE) * 4;
   }
-
-  // Each XCD has its own L2, so the partial sums need fences at the scope of the whole device. The
-  // explicit waits do not count on the compiler to put one on either side of the write-back.
-  MXFP4_INLINE bool is_last_to_arrive(u32* counter) const {
-    __attribute__((shared)) bool is_last;
-    wait_for_memory();
-    workgroup_barrier();
-    if (place_.wave == 0 && place_.lane == 0) {
-      __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
-      wait_for_memory();
-      // The increment wraps at SPLITS, which leaves the counter zero for the next launch.
-      const u32 before =
-          __builtin_amdgcn_atomic_inc32(counter, SPLITS - 1, __ATOMIC_RELAXED, "agent");
-      is_last = before == SPLITS - 1;
-      if (before == SPLITS - 1) __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent");
-      wait_for_memory();
-    }
-    workgroup_barrier();
-    return is_last;
-  }
-
-  static MXFP4_INLINE void wait_for_memory() { asm volatile("s_waitcnt vmcnt(0)" ::: "memory"); }
 
   const Place& place_;
   const u32 token_;

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from mxfp4_linear.kernels import hip
-from mxfp4_linear.kernels.hip import rules
-from mxfp4_linear.kernels.hip.plans import HipPlan
+from mxfp4_linear.kernels.hip import decode
+from mxfp4_linear.kernels.hip.decode import DecodePlan
 from mxfp4_linear.kernels.runtime.driver import DriverError
 from mxfp4_linear.weights.packed import PackedWeight, buffer_shapes
 from tests import oracle
@@ -20,13 +20,13 @@ DTYPES = [torch.bfloat16, torch.float16]
 ANY_LAYER = problem_of(torch.empty(1, 32), 32)
 VARIANTS = [
     plan
-    for tiling, waves, splits in itertools.product(rules.TILINGS, rules.WAVE_COUNTS, (1, 2))
-    if (plan := HipPlan(*tiling, waves, splits, depth=2)).exchange_bytes(ANY_LAYER)
-    <= rules.MOST_EXCHANGE_BYTES
+    for tiling, waves, splits in itertools.product(decode.TILINGS, decode.WAVE_COUNTS, (1, 2))
+    if (plan := DecodePlan(*tiling, waves, splits, depth=2)).exchange_bytes(ANY_LAYER)
+    <= decode.MAX_EXCHANGE_BYTES["gfx950"]
 ]
-FOLDED = HipPlan(tile=16, rows=32, fold=2, waves=4, splits=1, depth=1)
-SPLIT = HipPlan(tile=32, rows=32, fold=1, waves=4, splits=3, depth=1)
-PLAIN = HipPlan(tile=16, rows=32, fold=1, waves=4, splits=1, depth=1)
+FOLDED = DecodePlan(tile=16, rows=32, fold=2, waves=4, splits=1, depth=1)
+SPLIT = DecodePlan(tile=32, rows=32, fold=1, waves=4, splits=3, depth=1)
+PLAIN = DecodePlan(tile=16, rows=32, fold=1, waves=4, splits=1, depth=1)
 
 
 @pytest.mark.parametrize("plan", VARIANTS, ids=name)
@@ -128,7 +128,7 @@ def test_the_last_outputs_of_tensors_past_4_gib(m, n, k, monkeypatch):
     x = torch.empty(m, k, dtype=tail_x.dtype)
     x[-1:], codes[-32:], all_scales[n - 32 : n] = tail_x, tail.codes, tail.scales[:32]
     problem = problem_of(x, n)
-    last = (plan.token_groups(m) - 1) * plan.grid_width(problem) + plan.row_groups(n) - 1
+    last = (m - 1) // plan.tokens * plan.grid_width(problem) + plan.row_groups(n) - 1
     with emulate(workgroups=[last]):
         launch = hip.prepare(problem, plan, x.device)
         y = launch(x, PackedWeight(codes, all_scales, ranges, n, k, 0), None)
