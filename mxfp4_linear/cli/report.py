@@ -17,7 +17,7 @@ from mxfp4_linear.cli._display import progress_bar
 from mxfp4_linear.errors import MXFP4Error
 
 _MINUTES, _QUICK_MINUTES = 9.0, 0.75
-_MOST_MINUTES = 24 * 60
+_MAX_MINUTES = 24 * 60
 _FAULTS_SHOWN = 10
 
 
@@ -38,7 +38,7 @@ def report(
     started = time.monotonic()
     if minutes is None:
         minutes = _QUICK_MINUTES if quick else _MINUTES
-    if not 0 < minutes <= _MOST_MINUTES:
+    if not 0 < minutes <= _MAX_MINUTES:
         raise MXFP4Error(f"--minutes is {minutes:g}; it must be above 0 and at most a day")
 
     from mxfp4_linear.diagnostics.survey import Survey

@@ -20,7 +20,7 @@ _Result = TypeVar("_Result")
 Job = Callable[[torch.device], _Result]  # it and its result must survive pickling
 
 _CONTEXT: Any = multiprocessing.get_context("spawn")  # a GPU's context does not survive a fork
-_MOST_JOBS = 16
+_MAX_JOBS = 16
 _SECONDS_TO_END = 5  # a process whose card has hung may not end even when killed
 _SECONDS_FOR_A_CREWS_JOB = 600
 
@@ -30,7 +30,7 @@ class Crashed(Exception):
 
 
 def default_jobs() -> int:
-    return min(len(os.sched_getaffinity(0)), _MOST_JOBS)
+    return min(len(os.sched_getaffinity(0)), _MAX_JOBS)
 
 
 class Worker:

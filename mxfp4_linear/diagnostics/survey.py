@@ -23,7 +23,7 @@ FORMAT = "mxfp4-linear-report"
 VERSION = 1
 HANG_SECONDS = 90.0  # A kernel takes a few seconds to compile, and aiter may build a module.
 # After a backend's crashes and hangs have cost this long, the time goes to the others.
-_MOST_LOST_SECONDS = 120.0
+_MAX_LOST_SECONDS = 120.0
 _FOLDERS = re.compile(r"""(?<![\w.])(?:~?/[^/\s'":]+)+/""")
 
 
@@ -63,7 +63,7 @@ class Survey:
     def _attempt(
         self, worker: Worker, task: Callable[[torch.device], Finding], owner: str, seconds: float
     ) -> Finding:
-        if self._lost[owner] > _MOST_LOST_SECONDS:
+        if self._lost[owner] > _MAX_LOST_SECONDS:
             return Finding("not run", f"{owner} had crashed or hung too often")
         started = time.monotonic()
         try:

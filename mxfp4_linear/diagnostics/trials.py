@@ -27,7 +27,7 @@ from mxfp4_linear.operation import SCHEMES, Operation
 SHAPES: Sequence[AnyShape] = (*CONTEST, *LLAMA_3_8B, *SETS["experts"])
 QUICK_SHAPES: Sequence[AnyShape] = (CONTEST[1], SETS["experts"][-5])
 _CANDIDATES = 4  # of each backend
-_MOST_CHECKED_TOKENS = 300
+_MAX_CHECKED_TOKENS = 300
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class PlanTrial:
         shape, problem, plan = self.shape, self.problem, self.plan
         try:
             launch = backend_module(plan.backend).prepare(problem, plan, device)
-            selftest.check(problem, launch, min(shape.m, _MOST_CHECKED_TOKENS), device)
+            selftest.check(problem, launch, min(shape.m, _MAX_CHECKED_TOKENS), device)
         except Exception as error:  # A compiler or a foreign library may raise anything.
             return Finding("FAILED", selftest.summarize_error(error))
         build = partial(ours.launched_experts if problem.routing else ours.launched_layer, launch)

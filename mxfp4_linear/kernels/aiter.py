@@ -29,7 +29,7 @@ TILES = (
 )
 # These store every column of their tile, so past a ragged N they would overwrite the next token.
 UNMASKED_TILES = ((128, 512), (192, 256), (224, 256), (256, 256))
-SHORTEST_K = 1024  # Some tiles load that far ahead, whether or not there is as much.
+MIN_K = 1024  # Some tiles load that far ahead, whether or not there is as much.
 
 _CANDIDATES = 5
 _OUTPUT_ROW_MULTIPLE = 32  # as aiter's own wrapper allocates
@@ -86,16 +86,16 @@ def _check_supported(problem: Problem) -> None:
         f"give bfloat16, not {problem.dtype}": problem.dtype == torch.bfloat16,
         "add no bias, and adding it later would round twice": problem.bias_dtype is None,
         f"need N to be a multiple of {N_MULTIPLE}": problem.n % N_MULTIPLE == 0,
-        f"need K above {SHORTEST_K - K_MULTIPLE}": padded_k >= SHORTEST_K,
+        f"need K above {MIN_K - K_MULTIPLE}": padded_k >= MIN_K,
         "reach only 2 GiB of weights": problem.n * padded_k // 2 < _OFFSET_LIMIT,
-        "reach only 2 GiB of inputs or outputs": _slab_tokens(problem) > 0,
+        "reach only 2 GiB of inputs or outputs": _chunk_tokens(problem) > 0,
     }
     for limit, holds in limits.items():
         if not holds:
             raise Unsupported(f"aiter's assembly GEMMs {limit}")
 
 
-def _slab_tokens(problem: Problem) -> int:
+def _chunk_tokens(problem: Problem) -> int:
     """The most tokens for one launch, in whole tiles of scales."""
     token_bytes = max(2 * problem.n, round_up(problem.k, K_MULTIPLE) // 2)
     return (_OFFSET_LIMIT - 1) // token_bytes // 256 * 256
@@ -121,7 +121,7 @@ def prepare(problem: Problem, plan: Plan, device: torch.device) -> Launcher:
     assert isinstance(plan, AiterPlan)
     gemm = importlib.import_module("aiter").gemm_a4w4_asm
     quantize = triton.prepare_quantize(problem, device)
-    kernel_name, slab = plan.kernel_name, _slab_tokens(problem)
+    kernel_name, chunk = plan.kernel_name, _chunk_tokens(problem)
 
     def multiply(x: torch.Tensor, weight: PackedWeight, out: torch.Tensor) -> None:
         codes, scales = quantize(x)
@@ -140,10 +140,10 @@ def prepare(problem: Problem, plan: Plan, device: torch.device) -> Launcher:
     def launch(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None) -> torch.Tensor:
         tokens = x.shape[0]
         y = x.new_empty((round_up(tokens, _OUTPUT_ROW_MULTIPLE), weight.n))
-        if tokens <= slab:
+        if tokens <= chunk:
             multiply(x, weight, y)
         else:
-            for inputs, outputs in zip(x.split(slab), y.split(slab), strict=True):
+            for inputs, outputs in zip(x.split(chunk), y.split(chunk), strict=True):
                 multiply(inputs, weight, outputs)
         # Shrinking keeps the storage, and unlike a slice it gives a tensor that is no view.
         return y.resize_(tokens, weight.n)

@@ -136,7 +136,7 @@ def test_a_hang_is_recorded_and_the_rest_goes_on(tmp_path, forked, monkeypatch):
 
 def test_a_backend_that_keeps_crashing_gets_no_more_time(tmp_path, forked, monkeypatch):
     monkeypatch.setattr(reference, "prepare", lambda *_: os._exit(3))
-    monkeypatch.setattr(survey, "_MOST_LOST_SECONDS", 0)
+    monkeypatch.setattr(survey, "_MAX_LOST_SECONDS", 0)
     _, text, found = report(tmp_path / "report.json")
     assert verdicts_of(found, "reference") == ["CRASHED", "not run", "not run"]
     assert "exit status 3" in text

@@ -45,7 +45,7 @@ def resources_of(binary: Binary, target: str) -> Resources:
     # The descriptor may reserve more registers than the code uses.
     reserved = ((register_fields & 0x3F) + 1) * _REGISTER_GRANULE
     waves = ceil_div(binary.threads, _LANES)
-    max_waves = _SIMDS_PER_UNIT * min(_MAX_WAVES_PER_SIMD, _REGISTERS_PER_SIMD // reserved)
+    max_waves = _SIMDS_PER_UNIT * waves_that_fit(reserved)
     workgroups = min(max_waves // waves, LDS_BYTES[target] // max(lds, 1))
     metadata = kernel_metadata(binary.image)[binary.name]
     return Resources(
@@ -57,6 +57,11 @@ def resources_of(binary: Binary, target: str) -> Resources:
         workgroups_per_unit=workgroups,
         waves_per_simd=workgroups * waves / _SIMDS_PER_UNIT,
     )
+
+
+def waves_that_fit(vgprs: int) -> int:
+    """On one SIMD, as far as its registers decide."""
+    return min(_MAX_WAVES_PER_SIMD, _REGISTERS_PER_SIMD // round_up(vgprs, _REGISTER_GRANULE))
 
 
 def spills_of(binary: Binary) -> int:

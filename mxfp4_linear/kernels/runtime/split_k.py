@@ -17,8 +17,8 @@ class SplitK:
         return [range(start, min(start + self.length, k)) for start in starts]
 
 
-def split_k(k: int, step: int, most_splits: int) -> SplitK:
-    """Cut K into at most `most_splits` splits of whole steps, as short as that allows."""
+def split_k(k: int, step: int, max_splits: int) -> SplitK:
+    """Cut K into at most `max_splits` splits of whole steps, as short as that allows."""
     steps = ceil_div(k, step)
-    steps_each = ceil_div(steps, max(most_splits, 1))
+    steps_each = ceil_div(steps, max(max_splits, 1))
     return SplitK(count=ceil_div(steps, steps_each), length=steps_each * step)

@@ -10,7 +10,7 @@ from mxfp4_linear.intmath import ceil_div
 
 # The last cache before memory. On these AMD cards it is larger than the L2 that torch reports.
 _LAST_LEVEL_CACHE_BYTES = {"gfx942": 256 << 20, "gfx950": 256 << 20}
-_MOST_COPIES = 1024
+_MAX_COPIES = 1024
 
 
 def copies_to_cover_cache(weight_bytes: int, device: torch.device) -> int:
@@ -18,7 +18,7 @@ def copies_to_cover_cache(weight_bytes: int, device: torch.device) -> int:
     properties = torch.cuda.get_device_properties(device)
     architecture = getattr(properties, "gcnArchName", "").partition(":")[0]
     cache_bytes = _LAST_LEVEL_CACHE_BYTES.get(architecture, properties.L2_cache_size)
-    return min(ceil_div(3 * cache_bytes, weight_bytes), _MOST_COPIES)
+    return min(ceil_div(3 * cache_bytes, weight_bytes), _MAX_COPIES)
 
 
 @functools.cache

@@ -30,7 +30,7 @@ SUPPORT = Support(
 )
 PLANS = (TritonPlan, GroupedPlan)
 
-_OLDEST_TRITON = (3, 6)
+_MIN_TRITON = (3, 6)
 
 
 def plan(problem: Problem) -> Plan:
@@ -130,6 +130,6 @@ def _missing_compiler() -> str | None:
             "and beside a CPU build `pip install triton` will do"
         )
     version = importlib.import_module("triton").__version__
-    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
+    if tuple(map(int, version.split(".")[:2])) < _MIN_TRITON:
         return f"Triton {version} is older than 3.6; install torch 2.11 or newer with its Triton"
     return None

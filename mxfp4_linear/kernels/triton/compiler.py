@@ -6,7 +6,7 @@ is 1 or a multiple of 16. Here the signature is fixed once, and the token count 
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -16,7 +16,13 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.language import constexpr
 
 from mxfp4_linear.kernels.hardware import Architecture
-from mxfp4_linear.kernels.runtime.binary import Binary, spills_of
+from mxfp4_linear.kernels.runtime.binary import (
+    LDS_BYTES,
+    Binary,
+    resources_of,
+    spills_of,
+    waves_that_fit,
+)
 
 _POINTER_TYPES = {
     torch.bfloat16: "*bf16",
@@ -41,7 +47,7 @@ class Kernel:
     spec: object
     warps: int
     stages: int = 1
-    waves_per_simd: int = 0  # on AMD, the occupancy to compile for; 0 leaves it open
+    waves_per_simd: int = 0  # on AMD, the least occupancy to compile for; 0 leaves it open
 
     @property
     def threads(self) -> int:
@@ -53,7 +59,23 @@ def pointers(**types: torch.dtype | None) -> tuple[tuple[str, torch.dtype], ...]
 
 
 def compile_kernel(kernel: Kernel) -> CompiledKernel:
-    """Compile, or read Triton's disk cache."""
+    """Compile, or read Triton's disk cache.
+
+    Triton makes `waves_per_simd` an upper bound too, and LLVM reserves unused registers to hold it.
+    So a kernel that leaves room for more waves is compiled again for that many.
+    """
+    compiled, target = _compile(kernel), kernel.architecture.name
+    if not (kernel.waves_per_simd and target in LDS_BYTES):
+        return compiled
+    needs = resources_of(_binary(kernel, compiled, 1), target)
+    waves = waves_that_fit(needs.vgprs)
+    if waves <= kernel.waves_per_simd or needs.waves_per_simd < kernel.waves_per_simd:
+        return compiled
+    denser = _compile(replace(kernel, waves_per_simd=waves))
+    return compiled if spills_of(_binary(kernel, denser, 1)) else denser
+
+
+def _compile(kernel: Kernel) -> CompiledKernel:
     names = kernel.function.arg_names
     types = {name: _POINTER_TYPES[dtype] for name, dtype in kernel.pointers} | _SCALAR_TYPES
     absent = {name: None for name in names if name not in types}
@@ -71,7 +93,10 @@ def compile_kernel(kernel: Kernel) -> CompiledKernel:
 
 
 def binary_of(kernel: Kernel, workgroups: int) -> Binary:
-    compiled = compile_kernel(kernel)
+    return _binary(kernel, compile_kernel(kernel), workgroups)
+
+
+def _binary(kernel: Kernel, compiled: CompiledKernel, workgroups: int) -> Binary:
     shared = compiled.metadata.shared
     return Binary(compiled.name, compiled.kernel, kernel.threads, workgroups, shared)
 

@@ -99,10 +99,10 @@ def mxfp4_reduce(
 @triton.jit
 def _arrives_last(counter: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """Publish this split's sums. The last split to do so sees them all, and clears the counter."""
-    if spec.is_amd:
+    if spec.store_wait != "":
         # Triton makes only the wave that runs the atomic wait for its stores.
         tl.inline_asm_elementwise(
-            "s_waitcnt vmcnt(0)", "=v,~{memory}", [], tl.int32, is_pure=False, pack=1
+            spec.store_wait, "=v,~{memory}", [], tl.int32, is_pure=False, pack=1
         )
     tl.debug_barrier()
     is_last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == spec.output.splits - 1

@@ -7,9 +7,9 @@ from mxfp4_linear.kernels.problem import Problem, Unsupported
 from mxfp4_linear.kernels.triton import plans
 from mxfp4_linear.kernels.triton.plans import TileShape, TritonPlan
 
-SCRATCH_BYTES = 1 << 30  # which also keeps every offset into it within 32 bits
+SCRATCH_BYTES = 2 << 30  # which also keeps every offset into it within 31 bits
 _FEW_TOKENS = 16
-_MOST_UNSORTED_PAIRS = 512  # without a sort, every workgroup reads them all
+_MAX_UNSORTED_PAIRS = 512  # without a sort, every workgroup reads them all
 
 _UNSORTED = (TileShape(16, 64, 256),)
 # From the shortest to the tallest. Each has room for the sums of a gate.
@@ -31,12 +31,17 @@ def projections(problem: Problem) -> tuple[Problem, Problem]:
     return problem, replace(problem, operation=plain, n=problem.k, k=problem.n)
 
 
-def slab_tokens(problem: Problem) -> int:
-    """The most tokens for one round of launches, so that their scratch fits `SCRATCH_BYTES`."""
+def chunk_tokens(problem: Problem) -> int:
+    """The most tokens whose scratch fits `SCRATCH_BYTES`. Each chunk reads the weights again."""
     assert problem.routing
-    # Each projection has a result and at most a staged input, of two bytes an element.
-    pair_bytes = sum(4 * plans.padded_k(projection) for projection in projections(problem))
-    return SCRATCH_BYTES // (problem.routing.top_k * pair_bytes)
+    operation, top_k = problem.operation, problem.routing.top_k
+    results = 2 * top_k * (problem.n + problem.k)
+    # Each pair has its own staged copy of x only if the experts round it differently.
+    copies = top_k if operation.static_scale or operation.weighs_input else 1
+    up, down = map(plans.padded_k, projections(problem))
+    element_bytes = 1 if plans.has_fp4_hardware(problem.architecture) else 2
+    staged = operation.scheme.rounds_inputs * (copies * up + top_k * down) * element_bytes
+    return SCRATCH_BYTES // (results + staged)
 
 
 def alternatives(problem: Problem) -> list[GroupedPlan]:
@@ -44,7 +49,7 @@ def alternatives(problem: Problem) -> list[GroupedPlan]:
     assert problem.routing
     plans.check_supported(problem)
     experts, top_k = problem.routing[:2]
-    if min(experts, top_k) < 1 or slab_tokens(problem) < 1:
+    if min(experts, top_k) < 1 or chunk_tokens(problem) < 1:
         raise Unsupported(
             f"Triton's kernels cannot hold the results of {top_k} of {experts} experts of "
             f"{problem.n} x {problem.k} in {SCRATCH_BYTES >> 30} GiB of scratch"
@@ -55,7 +60,7 @@ def alternatives(problem: Problem) -> list[GroupedPlan]:
     best = next((shape for shape in shapes if shape.m * experts >= pairs), shapes[-1])
     nearest = sorted(shapes, key=lambda shape: abs(shape.m - best.m))
     with_sort = [_plan(problem, shape, sorts=True) for shape in nearest]
-    if pairs > _MOST_UNSORTED_PAIRS:
+    if pairs > _MAX_UNSORTED_PAIRS:
         return with_sort
     without = [_plan(problem, shape, sorts=False) for shape in _UNSORTED]
     # Below two pairs an expert, a sort would spend most of its slots on empty ones.
@@ -71,5 +76,5 @@ def _sorted_shapes(problem: Problem) -> tuple[TileShape, ...]:
 
 def _plan(problem: Problem, shape: TileShape, sorts: bool) -> GroupedPlan:
     staged = sorts and problem.operation.scheme.rounds_inputs
-    dense = plans.plan_with(problem, plans.native_operands(problem), staged, shape, most_splits=1)
+    dense = plans.plan_with(problem, plans.native_operands(problem), staged, shape, max_splits=1)
     return GroupedPlan(**vars(dense), sorts=sorts)

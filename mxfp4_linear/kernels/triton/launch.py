@@ -129,7 +129,7 @@ class Experts:
         assert problem.routing
         self.plan, self.device, self.routing = plan, device, problem.routing
         self.launches = _load(problem, plan, device)
-        self.slab = grouped_plans.slab_tokens(problem)
+        self.chunk = grouped_plans.chunk_tokens(problem)
         self.preparers = {
             role: Preparer(projection, plan.operands, self.launches[f"prepare {role}"])
             for role, projection in zip(
@@ -147,11 +147,11 @@ class Experts:
     ) -> torch.Tensor:
         y = torch.empty_like(x)
         tensors = x, top_k_index, top_k_weights, y
-        if x.shape[0] <= self.slab:
+        if x.shape[0] <= self.chunk:
             self._run(weights, *tensors)
         else:
-            for slab in zip(*(tensor.split(self.slab) for tensor in tensors), strict=True):
-                self._run(weights, *slab)
+            for chunk in zip(*(tensor.split(self.chunk) for tensor in tensors), strict=True):
+                self._run(weights, *chunk)
         return y
 
     def _run(

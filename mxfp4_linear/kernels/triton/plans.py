@@ -13,17 +13,17 @@ from mxfp4_linear.kernels.runtime.split_k import SplitK, split_k
 from mxfp4_linear.operation import W4A4, W4A8, W4A16
 from mxfp4_linear.weights.packed import K_MULTIPLE, ScaleSpread
 
-MOST_SPLITS = 16
+MAX_SPLITS = 16
 # A split costs a round trip to memory. The MI355X contest's fastest entries went no shorter.
-_SHORTEST_SPLIT = 512
+_MIN_SPLIT = 512
 # Writing and reading a token's partial sum moves as many bytes as 16 weights. Keep that to half.
 _SPLIT_COLUMNS_PER_TOKEN = 32
 # Up to this many partial sums in a tile, its last arriver adds them sooner than a launch starts.
-_MOST_SUMS_FOR_ONE_WORKGROUP = 16 * 1024
+_MAX_SUMS_FOR_ONE_WORKGROUP = 16 * 1024
 # Offsets inside a tile of up to 256 rows must fit 32 bits.
-_WIDEST = 1 << 22
+_MAX_WIDTH = 1 << 22
 # A kernel that rounds to FP8 in its loop first scans the tokens for their scales, in two steps.
-_WIDEST_SCAN = 2048
+_MAX_SCAN = 2048
 _GFX950_OPERANDS = {W4A4: "fp4", W4A8: "fp8", W4A16: "float"}
 
 
@@ -109,8 +109,8 @@ def alternatives(problem: Problem) -> list[TritonPlan]:
         plans.append(replace(plans[0], write_through=True))
     for operands, staged, shape in _tiles_worth_timing(problem):
         useful = _useful_splits(problem, shape)
-        for most_splits in (1, useful, 2 * useful if useful > 1 else 1):
-            plans.append(plan_with(problem, operands, staged, shape, most_splits))
+        for max_splits in (1, useful, 2 * useful if useful > 1 else 1):
+            plans.append(plan_with(problem, operands, staged, shape, max_splits))
     return list(dict.fromkeys(plans))
 
 
@@ -160,8 +160,8 @@ def check_supported(problem: Problem) -> None:
         )
     if problem.dtype not in (torch.bfloat16, torch.float16):
         raise Unsupported(f"Triton's kernels take bfloat16 or float16, not {problem.dtype}")
-    if max(problem.n, problem.k) > _WIDEST:
-        raise Unsupported(f"Triton's kernels take N and K up to {_WIDEST}")
+    if max(problem.n, problem.k) > _MAX_WIDTH:
+        raise Unsupported(f"Triton's kernels take N and K up to {_MAX_WIDTH}")
 
 
 def _method(problem: Problem) -> tuple[str, bool]:
@@ -174,7 +174,7 @@ def _method(problem: Problem) -> tuple[str, bool]:
     if not operation.scheme.rounds_inputs:
         fuses = True
     elif operation.scheme.scales_tokens:
-        fuses = tokens <= 16 and (operation.static_scale or problem.k <= _WIDEST_SCAN)
+        fuses = tokens <= 16 and (operation.static_scale or problem.k <= _MAX_SCAN)
     elif operands == "fp4":
         fuses = tokens <= 32 or (tokens <= 64 and tokens * problem.n * problem.k <= 1 << 28)
     elif _has_blackwell_fp4(problem) and tokens > 64:
@@ -237,17 +237,17 @@ def _useful_splits(problem: Problem, shape: TileShape) -> int:
     filling = max(
         problem.architecture.compute_units // tiles, ceil_div(_enough_workgroups(problem), tiles)
     )
-    shortest = max(_SHORTEST_SPLIT, _SPLIT_COLUMNS_PER_TOKEN * shape.m)
+    shortest = max(_MIN_SPLIT, _SPLIT_COLUMNS_PER_TOKEN * shape.m)
     return min(filling, padded_k(problem) // shortest)
 
 
 def plan_with(
-    problem: Problem, operands: str, staged: bool, shape: TileShape, most_splits: int
+    problem: Problem, operands: str, staged: bool, shape: TileShape, max_splits: int
 ) -> TritonPlan:
-    splits = split_k(padded_k(problem), shape.k, min(most_splits, MOST_SPLITS)).count
+    splits = split_k(padded_k(problem), shape.k, min(max_splits, MAX_SPLITS)).count
     if splits == 1:
         reduction = "none"
-    elif splits * shape.m * shape.n * (1 + problem.operation.gated) <= _MOST_SUMS_FOR_ONE_WORKGROUP:
+    elif splits * shape.m * shape.n * (1 + problem.operation.gated) <= _MAX_SUMS_FOR_ONE_WORKGROUP:
         reduction = "last_arriver"
     else:
         reduction = "kernel"

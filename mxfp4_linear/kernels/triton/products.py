@@ -213,7 +213,8 @@ def _load_weight(
     decodes_here: tl.constexpr = spec.input.fp4_hardware and spec.operands == "float"
     pointer = as_words(weight.codes) if decodes_here else weight.codes
     codes = weights.load_codes(pointer, tile.last_output, start, spec)
-    if spec.operands != "float" and spec.block_m >= SCALE_ROWS:
+    # Whole tiles make each wave take 32 x 32 outputs. With 32 tokens, two would repeat the others.
+    if spec.operands != "float" and spec.block_m > SCALE_ROWS:
         scales = weights.load_scale_tiles(
             weight.scales, tile.last_output, start, spec.block_n, spec
         )

@@ -54,6 +54,7 @@ class GemmSpec:
     last_arriver: bool  # the split that finishes last adds the partial sums
     xcds: int
     is_amd: bool
+    store_wait: str  # the instruction with which a wave waits for its stores, where it must
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,16 @@ from mxfp4_linear.weights.layout import SCALE_TILE_ROWS
 from mxfp4_linear.weights.packed import K_MULTIPLE, buffer_shapes
 
 _ROW_PIECE = 1024  # the outputs of a workgroup that reduces splits or combines experts
-_LONGEST_CHUNK = 8192
+_MAX_CHUNK = 8192
 _COLUMNS_PER_WARP = 1024
 _SORT_STEP = 1024
+# By generation. From gfx10 on, stores have a counter of their own.
+_STORE_WAITS = {
+    "gfx9": "s_waitcnt vmcnt(0)",
+    "gfx10": "s_waitcnt_vscnt null, 0",
+    "gfx11": "s_waitcnt_vscnt null, 0",
+    "gfx12": "s_wait_storecnt 0",
+}
 
 
 class Step(NamedTuple):
@@ -89,7 +96,7 @@ def _side_types(problem: Problem, operands: str) -> tuple[torch.dtype | None, ..
 def _prepare_step(problem: Problem, plan: TritonPlan, copies: int = 1, rows: int = 1) -> Step:
     """Each token has `rows` rows to write, and `copies` of them come from one row of x."""
     operation, block = problem.operation, problem.routing
-    chunk = min(next_power_of_2(plans.padded_k(problem)), _LONGEST_CHUNK)
+    chunk = min(next_power_of_2(plans.padded_k(problem)), _MAX_CHUNK)
     experts = block.experts if block and operation.static_scale else 0
     spec = specs.PrepareSpec(
         _input_spec(problem), plan.operands, bool(block), chunk, copies, experts
@@ -140,6 +147,7 @@ def _gemm_spec(problem: Problem, plan: TritonPlan, one_tile_row: bool) -> specs.
         last_arriver=plan.reduction == "last_arriver",
         xcds=problem.architecture.xcds,
         is_amd=problem.architecture.is_amd,
+        store_wait=_STORE_WAITS.get(problem.architecture.name[:-2], ""),
     )
 
 

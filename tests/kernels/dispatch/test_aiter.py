@@ -50,7 +50,7 @@ def test_a_large_call_runs_on_the_layers_own_buffers(mi355x, installed_aiter, ro
     assert calls[-1]["B_scale"].data_ptr() == layer.shuffled_scales.data_ptr()
 
 
-def test_a_call_beyond_its_offsets_runs_in_slabs(mi355x, installed_aiter, monkeypatch):
+def test_a_call_beyond_its_offsets_runs_in_chunks(mi355x, installed_aiter, monkeypatch):
     monkeypatch.setattr(aiter, "_OFFSET_LIMIT", 256 * 640 + 1)
     x, (packed, scales) = oracle.random_input(530, 1184), oracle.random_weight(96, 1184)
     launch = aiter.prepare(PROBLEM, aiter.plan(PROBLEM), x.device)
@@ -135,7 +135,7 @@ def test_the_stand_in_and_the_kernel_names_are_aiters():
 @pytest.mark.parametrize("tile", aiter.TILES, ids=str)
 def test_every_tile_at_the_edge_of_the_limits(mi355x, installed_aiter, tile):
     """The shortest K, with N and M that fill their padding, so that any overrun leaves a buffer."""
-    n, k = (512 if tile in aiter.UNMASKED_TILES else 256), aiter.SHORTEST_K
+    n, k = (512 if tile in aiter.UNMASKED_TILES else 256), aiter.MIN_K
     x, (packed, scales) = oracle.random_input(256, k), oracle.random_weight(n, k)
     launch = aiter.prepare(replace(PROBLEM, n=n, k=k), aiter.AiterPlan(*tile), x.device)
     oracle.assert_matches(

@@ -67,12 +67,12 @@ def test_512_experts(tokens):
     assert (device.launches[0].code.name == "mxfp4_sort") == (tokens > 16)
 
 
-def test_all_tokens_on_one_expert_give_the_same_bits_in_any_order_and_in_slabs(monkeypatch):
+def test_all_tokens_on_one_expert_give_the_same_bits_in_any_order_and_in_chunks(monkeypatch):
     block, x = fused.Block(SILU, "cpu", 5, 64, 64), oracle.random_input(40, 64)
     routed = torch.full((40, 1), 2), torch.linspace(0.5, 1, 40)[:, None]
     with emulate(seed=0):
         whole = block.check(MI355X, None, x, *routed)
-    monkeypatch.setattr(grouped_plans, "SCRATCH_BYTES", 15 * 2048)
+    monkeypatch.setattr(grouped_plans, "SCRATCH_BYTES", 15 * 256)
     with emulate(seed=1) as device:
         assert torch.equal(block.check(MI355X, None, x, *routed), whole)
     assert len(device.launches) == 3 * 4
@@ -112,7 +112,15 @@ def test_plans_are_tested_ones_and_few_tokens_take_three_launches(
         assert list(steps.steps_of(problem, backend.plan(problem))) == ["up", "down", "combine"]
 
 
+@pytest.mark.parametrize("scheme", SCHEMES.values(), ids=str)
+@pytest.mark.parametrize("block", [(256, 7168, 257, 9), (2048, 7168, 256, 8), (2880, 2880, 128, 4)])
+def test_a_prefill_of_8192_tokens_is_one_chunk(scheme, block):
+    operation = SILU._replace(scheme=scheme, static_scale=scheme.scales_tokens)
+    problem = Problem(MI355X, operation, 8192, *block[:2], routing=Routing(*block[2:]))
+    assert grouped_plans.chunk_tokens(problem) >= 8192
+
+
 def test_a_token_too_large_for_the_scratch_is_refused():
-    problem = Problem(MI355X, SILU, 1, 2**22, 2**22, routing=Routing(64, 64))
-    with pytest.raises(Unsupported, match=r"64 of 64 experts .* 1 GiB of scratch"):
+    problem = Problem(MI355X, SILU, 1, 2**22, 2**22, routing=Routing(256, 256))
+    with pytest.raises(Unsupported, match=r"256 of 256 experts .* 2 GiB of scratch"):
         backend.plan(problem)

@@ -4,11 +4,12 @@ import re
 
 import pytest
 import torch
+import triton
 
 from mxfp4_linear.kernels import triton as backend
 from mxfp4_linear.kernels.hardware import MI300X, MI355X, Architecture
 from mxfp4_linear.kernels.problem import Problem, Routing
-from mxfp4_linear.kernels.runtime.binary import resources_of
+from mxfp4_linear.kernels.runtime.binary import resources_of, waves_that_fit
 from mxfp4_linear.kernels.triton import compiler, steps
 from mxfp4_linear.operation import ACTIVATIONS, SCHEMES, W4A4, W4A8, W4A16, Operation
 from tests.emulator import CodeObject
@@ -112,6 +113,36 @@ def test_large_calls_of_every_kind_do_not_spill(architecture, scheme):
         problem = Problem(architecture, operation, *sizes, routing=routing)
         for code in disassemble(problem):
             assert_clean(code)
+
+
+@pytest.mark.parametrize("scheme", [W4A4, W4A8], ids=str)
+def test_tiles_of_32_tokens_repeat_no_mfma_and_reserve_no_idle_registers(scheme):
+    operation = Operation(scheme, activation=ACTIVATIONS["silu"])
+    problem = Problem(MI355X, operation, 64, 256, 7168, routing=Routing(257, 9))
+    plan = backend.plan(problem)
+    by_role = steps.steps_of(problem, plan)
+    up, down = (compiler.binary_of(by_role[role].kernel, 1) for role in ("up", "down"))
+    needed = 2 * plan.block_m * plan.block_n * plan.block_k
+    assert plan.block_m == 32 and plan.warps * CodeObject(up.image).main_loop.products == needed
+    for needs in (resources_of(binary, "gfx950") for binary in (up, down)):
+        assert needs.waves_per_simd == waves_that_fit(needs.vgprs) > 2
+
+
+@pytest.mark.parametrize(
+    ("name", "wait"),
+    [
+        ("gfx1100", "s_waitcnt_vscnt"),
+        ("gfx1201", "s_wait_storecnt"),
+        ("gfx1250", "s_wait_storecnt"),
+    ],
+)
+def test_split_k_waits_for_its_stores_in_each_generations_words(name, wait):
+    if name == "gfx1250" and triton.__version__.startswith(("3.6.", "3.7.")):
+        pytest.skip("Triton supports it from 3.8 on")
+    problem = Problem(Architecture(name, 64), Operation(W4A16), 16, 512, 4096)
+    kernel = steps.steps_of(problem, backend.plan(problem))["gemm"].kernel
+    assert kernel.spec.last_arriver
+    assert re.search(rf"ASMSTART\s+{wait}", compiler.compile_kernel(kernel).asm["amdgcn"])
 
 
 def test_only_the_rules_plan_gives_way_when_it_spills(monkeypatch):

@@ -9,6 +9,9 @@ import pytest
 
 HERE = Path(__file__).parent
 SAMPLE = {
+    "test_machine_code.py::test_split_k_waits_for_its_stores_in_each_generations_words": [
+        "gfx1250-s_wait_storecnt"
+    ],
     "test_machine_code.py::test_the_largest_tiles_do_not_spill": ["w4a4", "w4a8", "w4a16"],
     "test_variants.py::test_variant_matches_on_a_ragged_shape": [
         "w4a4-fp4-fused-16x64x512-last_arriver-one_row",

@@ -22,7 +22,7 @@ LLAMA_LAYERS = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 def assert_splits_cover_k_once(problem, plan):
     splits, padded_k = plans.splits_of(problem, plan), -(-problem.k // 256) * 256
     ranges = splits.ranges(padded_k)
-    assert len(ranges) == plan.splits <= plans.MOST_SPLITS
+    assert len(ranges) == plan.splits <= plans.MAX_SPLITS
     assert [part.start for part in ranges] == [0, *(part.stop for part in ranges[:-1])]
     assert ranges[-1].stop == padded_k
     assert all(part and len(part) % plan.block_k == 0 for part in ranges)
