@@ -15,9 +15,9 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from mxfp4_linear.calibration.data.generation import generate_text
 from mxfp4_linear.calibration.data.tokens import Encoder
 from mxfp4_linear.calibration.fitting import fit_blocks
-from mxfp4_linear.calibration.generation import write_text
 from mxfp4_linear.operation import Operation
 
 BLOCKS = 32
@@ -38,7 +38,9 @@ def seconds_to_write(model):
     """Time the steps of a short text. Later steps read a longer cache, and may take longer."""
     times = []
     encoder, tokens = Encoder(model.config, lambda: None, ""), ROWS_AT_ONCE * TIMED_STEPS
-    write_text(encoder, tokens, 0, lambda *_: times.append(time.perf_counter()), model, TIMED_STEPS)
+    generate_text(
+        encoder, tokens, 0, lambda *_: times.append(time.perf_counter()), model, TIMED_STEPS
+    )
     step = statistics.median(after - before for before, after in itertools.pairwise(times))
     return step * LENGTH * math.ceil(SEQUENCES / ROWS_AT_ONCE)
 

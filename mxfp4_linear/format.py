@@ -18,6 +18,7 @@ check_torch()  # here, because all that computes imports this module
 ScaleRule = Literal["even", "floor", "rceil"]
 
 BLOCK_SIZE = 32
+MXFP4_BITS = 4 + 8 / BLOCK_SIZE  # for each weight, with its share of a scale
 SCALE_BIAS = 127
 NAN_SCALE = 255
 FLOAT8_MAX = 448.0  # of E4M3

@@ -1,11 +1,38 @@
 """Open what earlier releases stored. Nothing else in the package knows their forms.
 
 The tables here are frozen: they describe what a release wrote, and not today's classes. This
-module imports no torch and no other part of the package.
+module imports no torch and no later part of the package.
 """
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import ModuleType
 from typing import Any
+
+from mxfp4_linear.operation import Operation
+
+# What pickles name, by a module that is gone, with the name of the class that took its place.
+_PICKLED = {
+    "layer": {"MXFP4Linear": "MXFP4Linear"},
+    "experts": {"MXFP4Experts": "MXFP4Experts"},
+    "fusion": {"FusedLinear": "FusedLinear"},
+    "integrations.experts": {"Experts": "ExpertLoop", "Llama4Experts": "ExpertLoop"},
+    "integrations.fusion": {"_Fusion": "Fusion", "_new_fused_mlp": "FusedMLP"},
+    "integrations.grouped": dict.fromkeys(
+        ("GroupedExperts", "Llama4GroupedExperts"), "MXFP4Experts"
+    ),
+    "integrations.projections": {
+        "Expert": "ModuleDict",
+        "Projection": "Projection",
+        "Stacks": "MXFP4Experts",
+    },
+    "integrations.pytorch": {"SwapReport": "SwapReport"},
+    "integrations.recipe": {"Calibration": "CalibrationOptions"},
+    "integrations.transformers.quantizer": {
+        name: name for name in ("MXFP4Config", "MXFP4Quantizer", "StoredConfig")
+    },
+}
 
 _TRITON = "operands staged block_m block_n block_k warps stages splits reduction"
 _HIP = "tile rows fold waves splits depth"
@@ -40,6 +67,41 @@ def tuning_file(content: dict[str, Any]) -> dict[str, Any]:
     if isinstance(plans, list):
         plans = [_with_kernel(entry) if isinstance(entry, dict) else entry for entry in plans]
     return content | {"version": 2, "plans": plans}
+
+
+def stand_in_for_old_modules(find: Callable[[str], Any]) -> None:
+    """Let plain `torch.load` import what old pickles name. `find` gives today's class of a name."""
+
+    def stored(names: Mapping[str, str], name: str) -> Any:
+        if name not in names:
+            raise AttributeError(name)
+        kind = find(names[name])
+        return (lambda _: kind.__new__(kind)) if name == "_new_fused_mlp" else kind
+
+    for path, names in _PICKLED.items():
+        module = sys.modules[f"{__package__}.{path}"] = ModuleType(f"{__package__}.{path}")
+        vars(module)["__getattr__"] = partial(stored, names)
+
+
+def module_state(module: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Bring the attributes of a pickled layer or block of experts up to date."""
+    if "scheme" in state:  # a layer of the first release
+        state["operation"] = Operation.named(state.pop("scheme"), state.pop("rotate"))
+        state["_buffers"]["input_scale"] = None
+        state["_non_persistent_buffers_set"].add("input_scale")
+    elif "stacks" in state and "index" in state:  # a projection of the second
+        state["block"] = state.pop("stacks")
+    elif "stacks" in state:  # its block, which kept the weights in an object apart
+        stacks = state.pop("stacks")
+        state = vars(stacks) | state
+        touched = state.pop("touched")
+        state["is_routed_by_position"] = type(state["gating"]).__name__ == "Llama4TextExperts"
+        state["_modules"] = {k: v for k, v in state["_modules"].items() if int(k) in touched}
+        for part in (part for expert in state["_modules"].values() for part in expert.modules()):
+            vars(part).pop("stacks", None)
+            if vars(part).get("block") is stacks:
+                vars(part)["block"] = module
+    return state
 
 
 def mark_rotated(state: Mapping[str, Any], model: Any) -> dict[str, Any]:

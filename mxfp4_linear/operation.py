@@ -53,7 +53,7 @@ class Scheme:
         return rounding(values) if scale is None else rounding(values, scale)
 
     def entry_in(self, table: Mapping[Scheme, _Entry], owner: str) -> _Entry:
-        """Look this scheme up in a dialect's or an engine's table, or refuse it by name."""
+        """Look this scheme up in a format's or an engine's table, or refuse it by name."""
         if self not in table:
             known = " or ".join(scheme.name for scheme in table)
             raise MXFP4Error(f"{owner} has no scheme {self.name}; use {known}")

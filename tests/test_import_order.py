@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,33 +13,12 @@ ROOT = Path(mxfp4_linear.__file__).parents[1]
 # The parts of each package, in order. Those that share a string may not import one another.
 ORDERS = {
     "mxfp4_linear": [
-        *(
-            "errors intmath migrate",
-            "format operation",
-            "weights",
-            "kernels",
-            "ops",
-            "packed_module",
-            "layer",
-        ),
-        *(
-            "experts fusion",
-            "integrations",
-            "calibration",
-            "bench",
-            "diagnostics",
-            "cli",
-            "__main__",
-        ),
+        *("errors intmath", "format device", "operation", "migrate", "weights", "recipe"),
+        *("checkpoints", "kernels", "ops", "nn", "model", "calibration"),
+        *("quantization convert evaluate", "integrations", "bench", "diagnostics", "cli"),
+        "__main__",
     ],
-    "mxfp4_linear.weights": [
-        "layout",
-        "packed",
-        "packed_experts",
-        "placeholder",
-        "models",
-        "checkpoints",
-    ],
+    "mxfp4_linear.weights": ["layout", "packed", "packed_experts", "placeholder"],
     "mxfp4_linear.kernels": [
         *("hardware", "problem", "runtime", "reference", "triton", "aiter hip cuda", "dispatch"),
     ],
@@ -50,7 +30,7 @@ def module_name(path):
 
 
 def imports_in(node):
-    """Wherever they stand, inside functions too, apart from those for the type checker alone."""
+    """Wherever they stand, inside functions and as strings too, but not for the type checker."""
     if isinstance(node, ast.Import):
         yield from (alias.name for alias in node.names)
     elif isinstance(node, ast.ImportFrom):
@@ -58,6 +38,8 @@ def imports_in(node):
         for alias in node.names:
             submodule = f"{node.module}.{alias.name}"
             yield submodule if submodule in PATHS else node.module
+    elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+        yield from filter(lambda name: "." in name, re.findall(r"^[\w.]+(?=:\w+$|$)", node.value))
     elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
         for child in ast.iter_child_nodes(node):
             yield from imports_in(child)
@@ -93,10 +75,15 @@ def test_no_part_imports_a_later_one():
     assert list(faults_of_order(IMPORTS)) == []
 
 
+def test_an_import_from_a_string_is_seen():
+    source = 'resolve_name("mxfp4_linear.calibration.live:fit_model")'
+    assert list(imports_in(ast.parse(source))) == ["mxfp4_linear.calibration.live"]
+
+
 def test_each_kind_of_fault_is_found():
     planted = {
-        "mxfp4_linear.format": {"mxfp4_linear.layer"},
-        "mxfp4_linear.weights.packed": {"mxfp4_linear.weights.checkpoints.source"},
+        "mxfp4_linear.format": {"mxfp4_linear.nn.linear"},
+        "mxfp4_linear.weights.packed": {"mxfp4_linear.weights.placeholder"},
         "mxfp4_linear.kernels.hip.plans": {"mxfp4_linear.kernels.cuda"},
         "mxfp4_linear.kernels.stray": set(),
     }

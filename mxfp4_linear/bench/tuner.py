@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from mxfp4_linear.checkpoints.served_shapes import ExpertsShape, LayerShape
 from mxfp4_linear.kernels.dispatch import planning, selftest
 from mxfp4_linear.kernels.dispatch.choose import backend_module
 from mxfp4_linear.kernels.dispatch.stopwatch import Stopwatch
 from mxfp4_linear.kernels.hardware import Architecture
 from mxfp4_linear.kernels.problem import Plan, Problem, Routing
 from mxfp4_linear.operation import ACTIVATIONS, Operation, scheme_named
-from mxfp4_linear.weights.checkpoints.served_shapes import ExpertsShape, LayerShape
 from mxfp4_linear.weights.packed import N_MULTIPLE
 
 # Compiling takes most of the time, so a backend whose own choice is this far behind gets no more.

@@ -62,7 +62,7 @@ class Stream:
     def bookmark(self) -> "Stream":
         """A copy that stays at this block, in half the memory."""
         other = copy.copy(self)
-        other._hidden, other._calls = list(map(shelved, self._hidden)), self._calls[:1]
+        other._hidden, other._calls = list(map(offloaded, self._hidden)), self._calls[:1]
         return other
 
     def run(self, block: nn.Module, index: int, hidden: torch.Tensor | None = None) -> torch.Tensor:
@@ -113,7 +113,7 @@ def rows_of(x: torch.Tensor) -> torch.Tensor:
     return x.reshape(-1, x.shape[-1])
 
 
-def shelved(tensor: torch.Tensor) -> torch.Tensor:
+def offloaded(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.bfloat16().cpu()
 
 

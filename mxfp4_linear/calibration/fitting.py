@@ -4,25 +4,25 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from mxfp4_linear.calibration import gptq, smoothing
-from mxfp4_linear.calibration.blocks import ReachedError, Stream, main_stack, rows_of, shelved
-from mxfp4_linear.calibration.generation import StageProgress, no_progress
-from mxfp4_linear.calibration.regression import Regression, token_shares
-from mxfp4_linear.calibration.rounding import rotated, rounded_input
-from mxfp4_linear.calibration.stakes import Stakes, measure_stakes
+from mxfp4_linear.calibration.blocks import ReachedError, Stream, main_stack, offloaded, rows_of
+from mxfp4_linear.calibration.data.generation import StageProgress, no_progress
+from mxfp4_linear.calibration.methods import gptq, smoothquant
+from mxfp4_linear.calibration.methods.fisher import Fisher, measure_fisher
+from mxfp4_linear.calibration.methods.regression import Regression, token_shares
+from mxfp4_linear.calibration.methods.rounding import rotated, rounded_input
+from mxfp4_linear.calibration.results import Rescaled, SmoothingFactors
 from mxfp4_linear.calibration.tracing import TRACED_TOKENS, Residual, Trace
 from mxfp4_linear.errors import naming
 from mxfp4_linear.format import dequantize
-from mxfp4_linear.integrations.experts import Experts
-from mxfp4_linear.integrations.linears import linear_weight
+from mxfp4_linear.model.expert_loop import ExpertLoop
+from mxfp4_linear.model.linears import linear_weight
 from mxfp4_linear.operation import Operation
-from mxfp4_linear.weights.checkpoints.convert import SmoothingFactors
-from mxfp4_linear.weights.models.architectures import fused_name
+from mxfp4_linear.recipe.architectures import fused_name
 
 _TRACED = 0  # a copy of the start of the text goes first, to be traced
 _Value = TypeVar("_Value")
@@ -35,13 +35,6 @@ class FittedLayers:
     paths: list[str]
     heights: list[int]
     fit: gptq.Fit
-
-
-class Rescaled(NamedTuple):
-    """A norm's weight or a bias that smoothing changed."""
-
-    path: str
-    values: torch.Tensor
 
 
 Fitted = FittedLayers | Rescaled | SmoothingFactors
@@ -62,7 +55,7 @@ def fit_blocks(
     """
     stack = main_stack(operations)
     blocks = {f"{stack}.{name}": b for name, b in model.get_submodule(stack).named_children()}
-    stakes = measure_stakes(model, blocks, operations, sequences, take_block, progress)
+    fisher = measure_fisher(model, blocks, operations, sequences, take_block, progress)
     sequences = [sequences[0][:, :TRACED_TOKENS], *sequences]
     exact, quantized = (Stream(model, list(blocks.values()), sequences) for _ in range(2))
     for prefix in blocks:
@@ -72,7 +65,7 @@ def fit_blocks(
             prefix,
             _within(prefix, operations),
             None if vectors is None else _within(prefix, vectors),
-            _within(prefix, stakes),
+            _within(prefix, fisher),
         )
         yield from fit.run(exact, quantized)
         block.to("meta")
@@ -87,10 +80,10 @@ class BlockFit:
         prefix: str,
         operations: Mapping[str, Operation],
         vectors: Mapping[str, torch.dtype] | None,
-        stakes: dict[str, Stakes],
+        fisher: dict[str, Fisher],
     ) -> None:
         self.block, self.prefix = block, prefix
-        self.operations, self.vectors, self.stakes = operations, vectors, stakes
+        self.operations, self.vectors, self.fisher = operations, vectors, fisher
         self.exact: dict[str, dict[int, torch.Tensor]] = {}  # by module and sequence, on the host
         self.factors: dict[str, torch.Tensor] = {}  # by which smoothing has since divided them
 
@@ -103,8 +96,8 @@ class BlockFit:
         groups = {part[0]: part for group in readers for part in self._by_operation(group)}
         alone = [name for name, group in groups.items() if len(group) == 1]
         residuals = {name: found for name in alone if (found := trace.residual(name))}
-        links = [] if self.vectors is None else smoothing.find_links(trace, readers, dense)
-        links = [link for link in links if smoothing.strength(self.operations[link.readers[0]])]
+        links = [] if self.vectors is None else smoothquant.find_links(trace, readers, dense)
+        links = [link for link in links if smoothquant.strength(self.operations[link.readers[0]])]
         self._record([*groups, *stacks, *(each.source for each in residuals.values())], exact)
         # Readers of an up projection first, since they change rows that their producer then weighs.
         for link in sorted(links, key=lambda link: link.producer not in dense):
@@ -121,54 +114,54 @@ class BlockFit:
         return [[name for name in names if self.operations[name] == kind] for kind in kinds]
 
     def _is_stack(self, name: str) -> bool:
-        is_experts = isinstance(self.block.get_submodule(name), Experts)
+        is_experts = isinstance(self.block.get_submodule(name), ExpertLoop)
         return is_experts and name in map(fused_name, self.operations)
 
     def _record(self, names: list[str], stream: Stream) -> None:
         def keep(name: str, x: torch.Tensor, *_: Any) -> None:
             # Rows can be matched between the two models only where each token has one.
             rows = rows_of(x) if len(rows_of(x)) == stream.current_length else x.new_empty(0)
-            self.exact.setdefault(name, {}).setdefault(stream.current, shelved(rows))
+            self.exact.setdefault(name, {}).setdefault(stream.current, offloaded(rows))
 
         with self._watching({name: partial(keep, name) for name in names}):
             stream.advance(self.block)
 
-    def _smooth(self, link: smoothing.Link) -> Iterator[Fitted]:
+    def _smooth(self, link: smoothquant.Link) -> Iterator[Fitted]:
         producer, reader = self.block.get_submodule(link.producer), link.readers[0]
         vectors = {path: v for path, v in producer.named_parameters(link.producer) if v.ndim == 1}
         if self.vectors is None or not vectors.keys() <= self.vectors.keys():
             return
-        strength = smoothing.strength(self.operations[reader])
-        factors = smoothing.balancing_factors(self._sizes(link.readers), strength)
+        strength = smoothquant.strength(self.operations[reader])
+        factors = smoothquant.balancing_factors(self._sizes(link.readers), strength)
         dtypes = [self.vectors[path] for path in vectors]
-        factors = smoothing.apply(self.block, link, factors, *dtypes[:1])
+        factors = smoothquant.apply(self.block, link, factors, *dtypes[:1])
         self.factors |= dict.fromkeys(link.readers, factors)
-        if link.producer in self.stakes:  # its outputs shrank, so an error in them costs more
-            self.stakes[link.producer].costs.own[-len(factors) :] *= factors.cpu()
+        if link.producer in self.fisher:  # its outputs shrank, so an error in them costs more
+            self.fisher[link.producer].costs.own[-len(factors) :] *= factors.cpu()
         for name in link.readers:
             yield SmoothingFactors(f"{self.prefix}.{name}.inputs", factors.cpu())
         yield SmoothingFactors(f"{self.prefix}.{link.producer}.outputs", factors.cpu())
         for path, parameter in vectors.items():
             yield Rescaled(f"{self.prefix}.{path}", parameter.to(self.vectors[path], copy=True))
 
-    def _sizes(self, readers: list[str]) -> smoothing.Sizes:
+    def _sizes(self, readers: list[str]) -> smoothquant.Sizes:
         """Without gradients, the weights that read a channel stand for the cost of its noise."""
         weight = self._weights(readers)
-        if readers[0] in self.stakes:
-            return smoothing.Sizes(*(t.to(weight.device) for t in self.stakes[readers[0]].sizes))
+        if readers[0] in self.fisher:
+            return smoothquant.Sizes(*(t.to(weight.device) for t in self.fisher[readers[0]].sizes))
         energy = weight.new_zeros(weight.shape[1])
         for kept in filter(len, self.exact[readers[0]].values()):
             rows = kept.to(weight.device).float()
             energy += (rows * token_shares(rows)).square().sum(0)
-        return smoothing.Sizes(energy, weight.square().mean(0))
+        return smoothquant.Sizes(energy, weight.square().mean(0))
 
     def _fit_dense(
         self, group: list[str], residual: Residual | None, stream: Stream
     ) -> FittedLayers:
         name, regression = group[0], Regression(self._weights(group))
         sources = [residual.source] if residual else []
-        stakes = self.stakes.get(name)
-        first = stakes.first_token if stakes else 1.0
+        fisher = self.fisher.get(name)
+        first = fisher.first_token if fisher else 1.0
         for index in range(_TRACED + 1, len(stream)):
             seen = self._inputs([*sources, name], partial(stream.run, self.block, index))
             if name not in seen:
@@ -179,8 +172,8 @@ class BlockFit:
                 ours = rows_of(seen[residual.source][0])
                 shortfall = (self._exact(residual.source, index, ours) - ours) / residual.gain
                 shares = shares.minimum(token_shares(ours, first))
-            if stakes:
-                shares = shares * stakes.emphasis(index - _TRACED - 1, len(x)).to(x.device)
+            if fisher:
+                shares = shares * fisher.emphasis(index - _TRACED - 1, len(x)).to(x.device)
             regression.add(rounded_input(self.operations[name], x), exact, shares, shortfall)
         return self._fit(group, regression)
 
@@ -190,8 +183,10 @@ class BlockFit:
         calls = []
         for index in range(_TRACED + 1, len(stream)):
             args = self._inputs([name], partial(stream.run, self.block, index))[name]
-            x, chosen, weights = _routing(experts, *args)
-            calls.append((shelved(x), shelved(self._exact(name, index, x)), chosen, weights))
+            x, chosen, weights = map(rows_of, experts.routed(*args))
+            calls.append(
+                (offloaded(x), offloaded(self._exact(name, index, x)), chosen, weights.float())
+            )
         inputs, exact_inputs, chosen, weights = map(torch.cat, zip(*calls, strict=True))
         for number, expert in enumerate(experts):
             tokens, slots = torch.where(chosen == number)
@@ -213,8 +208,8 @@ class BlockFit:
     def _fit(self, group: list[str], regression: Regression) -> FittedLayers:
         operation = self.operations[group[0]]
         costs = None
-        if all(name in self.stakes for name in group):
-            parts = zip(*(self.stakes[name].costs for name in group), strict=True)
+        if all(name in self.fisher for name in group):
+            parts = zip(*(self.fisher[name].costs for name in group), strict=True)
             costs = gptq.OutputCosts(*(torch.cat(p).to(regression.weight.device) for p in parts))
         with naming(f"{self.prefix}.{fused_name(group[0])}"):
             fit = gptq.fit(*regression.solve(), operation.rotate, costs)
@@ -278,13 +273,3 @@ def _rounding_hook(operation: Operation, readers: int) -> Callable[[nn.Module, A
 def _within(prefix: str, by_path: Mapping[str, _Value]) -> dict[str, _Value]:
     start = f"{prefix}."
     return {path.removeprefix(start): v for path, v in by_path.items() if path.startswith(start)}
-
-
-def _routing(experts: Experts, x: torch.Tensor, *routing: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Return `[T, H]` rows, the `[T, k]` experts that each goes to, and their weights."""
-    if routing:
-        return rows_of(x), rows_of(routing[0]), rows_of(routing[1]).float()
-    # Llama 4 hands every expert every token, weighted, and as zeros where it is not chosen.
-    runs = x.reshape(len(experts), -1, x.shape[-1])
-    chosen, tokens = torch.where(runs.any(-1))
-    return runs[chosen, tokens], chosen[:, None], x.new_ones(len(chosen), 1)

@@ -11,17 +11,17 @@ import transformers
 from torch import nn
 
 from mxfp4_linear.calibration.data.corpus import Corpus, Text
+from mxfp4_linear.calibration.data.generation import no_progress
+from mxfp4_linear.calibration.data.sampling import calibration_sequences
 from mxfp4_linear.calibration.data.tokens import Encoder
-from mxfp4_linear.calibration.fitting import FittedLayers, Rescaled, fit_blocks
-from mxfp4_linear.calibration.generation import no_progress
-from mxfp4_linear.calibration.sampling import calibration_sequences
+from mxfp4_linear.calibration.fitting import FittedLayers, fit_blocks
+from mxfp4_linear.calibration.results import Rescaled
 from mxfp4_linear.errors import MXFP4Error
-from mxfp4_linear.integrations.linears import linear_shape
-from mxfp4_linear.integrations.recipe import FittedModel
-from mxfp4_linear.integrations.smoothed import ATTRIBUTE
-from mxfp4_linear.integrations.swap import unstack_around
+from mxfp4_linear.model.linears import linear_shape
+from mxfp4_linear.model.smoothed import ATTRIBUTE
+from mxfp4_linear.model.swap import FittedModel, unstack_around
 from mxfp4_linear.operation import Operation
-from mxfp4_linear.weights.models.architectures import EXPERT_NAME
+from mxfp4_linear.recipe.architectures import EXPERT_NAME
 
 
 @torch.no_grad()
@@ -66,7 +66,7 @@ def fit_model(
                     parts = (tensor.split(fitted.heights) for tensor in fitted.fit[:2])
                     result.codes.update(zip(fitted.paths, zip(*parts, strict=True), strict=True))
                 elif isinstance(fitted, Rescaled):
-                    result.parameters[fitted.path] = fitted.values
+                    result.parameters[fitted.name] = fitted.values
                 else:
                     result.factors[fitted.key] = fitted.values
     return result

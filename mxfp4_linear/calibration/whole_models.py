@@ -4,7 +4,7 @@ import gc
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -12,18 +12,13 @@ import torch
 import transformers
 
 from mxfp4_linear.calibration.blocks import HOST
-from mxfp4_linear.errors import FallbackWarning, naming
-from mxfp4_linear.format import quantize
-from mxfp4_linear.integrations.grouped import group_experts
-from mxfp4_linear.integrations.transformers.filling import DecodedSource
-from mxfp4_linear.integrations.transformers.loading import build_model
-from mxfp4_linear.integrations.transformers.rearranging import Placed
-from mxfp4_linear.integrations.transformers.skeleton import Skeleton
+from mxfp4_linear.checkpoints.conversion_plan import ConversionPlan
+from mxfp4_linear.checkpoints.source import Source
+from mxfp4_linear.errors import FallbackWarning
+from mxfp4_linear.model.loader.filling import defer_floats
+from mxfp4_linear.model.loader.loading import build_model
+from mxfp4_linear.model.loader.skeleton import Skeleton
 from mxfp4_linear.operation import W4A16, Operation
-from mxfp4_linear.weights.checkpoints.float_layer import FloatLayer
-from mxfp4_linear.weights.checkpoints.plan import Plan
-from mxfp4_linear.weights.checkpoints.source import Source
-from mxfp4_linear.weights.checkpoints.stored import LayerTensors
 
 _Result = TypeVar("_Result")
 
@@ -44,58 +39,44 @@ def with_named_outputs(model: Any) -> Any:
 
 
 def float_model(source: Source, device: torch.device | str) -> Any:
+    """The source as it is, with any quantized layers decoded."""
+    encoded = [layer for layer in source.layers.values() if layer.encoding]
+    return _built(source, device, lambda s: defer_floats(s, s.place(encoded), {}))
+
+
+def rtn_model(
+    plan: ConversionPlan, device: torch.device, operations: Mapping[str, Operation]
+) -> tuple[Any, dict[str, str]]:
+    """Return the model rounded to nearest, unwritten, and the stored name of each new layer."""
+    names: dict[str, str] = {}
+
+    def defer(skeleton: Skeleton) -> None:
+        layers = skeleton.place(plan.rewritten)
+        names.update({path: each.name for path, each in layers.items() if each.name in operations})
+        defer_floats(skeleton, layers, {path: operations[name] for path, name in names.items()})
+
+    return _built(plan.source, device, defer), names
+
+
+def _built(source: Source, device: torch.device | str, defer: Callable[[Skeleton], None]) -> Any:
     dtype = working_dtype(source, device)
-    model = build_model(source.checkpoint, device, dtype, lambda s: DecodedSource(s, source))
-    return with_named_outputs(model)
+    return with_named_outputs(build_model(source.checkpoint, device, dtype, defer))
 
 
-class PlainlyRounded:
-    """The model that a plan would give without calibration, built without being written."""
-
-    def __init__(self, plan: Plan, operation_of: Callable[[str], Operation]) -> None:
-        self.plan, self.operation_of = plan, operation_of
-
-    def build(self, device: torch.device) -> Any:
-        source = self.plan.source
-        model = build_model(source.checkpoint, device, working_dtype(source, device), self._vacate)
-        return with_named_outputs(model)
-
-    def _vacate(self, skeleton: Skeleton) -> "PlainlyRounded":
-        self.skeleton, self.layers = skeleton, vacate_planned(skeleton, self.plan)
-        return self
-
-    def fill(self) -> None:
-        for path, layer in self.layers.items():
-            weight = layer.read(self.skeleton.release(path))
-            if layer.name in self.plan.output.operations:
-                scheme, rotate, *_ = self.operation_of(layer.name)
-                codes = quantize(weight, rotate=rotate)
-                self.skeleton.fill_packed(path, LayerTensors(*codes, None, scheme.name, rotate))
-            else:
-                self.skeleton.fill_float(path, weight)
-        group_experts(self.skeleton.model)
-
-
-def vacate_planned(skeleton: Skeleton, plan: Plan) -> dict[str, Placed[FloatLayer]]:
-    """Keep Transformers from loading the layers that are to be quantized or must be decoded."""
-    layers = skeleton.place((*plan.quantized.values(), *plan.kept.values(), *plan.decoded))
-    for path, layer in layers.items():
-        with naming(layer.name):
-            skeleton.vacate(path, layer, nbytes=0)
-    return layers
-
-
-def writer(plan: Plan, device: torch.device, write: Callable[[Any], _Result]) -> _Result:
-    """Call `write` on the best form of the model that fits the device."""
-
-    def with_rounded() -> _Result:
-        return write(PlainlyRounded(plan, lambda _: Operation(W4A16)).build(device))
-
+def with_best_model(
+    plan: ConversionPlan, device: torch.device, generate: Callable[[Any], _Result]
+) -> _Result:
+    """Call `generate` on the best form of the model that fits the device."""
+    weights_only = dict.fromkeys(plan.output.operations, Operation(W4A16))
     return first_that_fits(
-        lambda: write(float_model(plan.source, device)),
+        lambda: generate(float_model(plan.source, device)),
         {
-            "its plainly rounded form writes the text": with_rounded,
-            "the text is written on the CPU, slowly": lambda: write(float_model(plan.source, HOST)),
+            "its RTN form generates the text": lambda: generate(
+                rtn_model(plan, device, weights_only)[0]
+            ),
+            "the text is generated on the CPU, slowly": lambda: generate(
+                float_model(plan.source, HOST)
+            ),
         },
     )
 

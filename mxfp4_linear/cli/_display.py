@@ -116,7 +116,7 @@ def format_size(nbytes: int) -> str:
 
 def lines_by_value(values: Mapping[str, str]) -> list[str]:
     """An indented entry for each distinct value, with all the layers that have it."""
-    from mxfp4_linear.weights.models.names import group_by_value, summarize
+    from mxfp4_linear.recipe.names import group_by_value, summarize
 
     return [
         textwrap.fill(

@@ -28,7 +28,7 @@ from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.operation import DEFAULT_SCHEME, SCHEMES, scheme_named
 
 if TYPE_CHECKING:
-    from mxfp4_linear.weights.checkpoints.convert import Report
+    from mxfp4_linear.convert import Report
 
 _WORST_LAYERS_SHOWN = 5
 _DEFAULT_SCHEME = SchemeChoice(DEFAULT_SCHEME)
@@ -52,11 +52,11 @@ def convert(
             help="Give these layers another scheme, or opt lm_head in. Repeatable; the last wins.",
         ),
     ] = None,
-    dialect: Annotated[
+    format_name: Annotated[
         FormatChoice | None,
         typer.Option(
             "--format",
-            help="The dialect to write.",
+            help="The format to write.",
             show_default="the one that stock engines run; our own with --rotate",
         ),
     ] = None,
@@ -113,7 +113,7 @@ def convert(
         raise MXFP4Error("--text-column needs --calibration TEXT")
     # Loading and unloading torch is half of a small conversion. Keep the collector out of both.
     gc.disable()
-    from mxfp4_linear.weights.checkpoints import convert as converter
+    from mxfp4_linear import convert as converter
 
     gc.freeze()
     gc.enable()
@@ -129,8 +129,8 @@ def convert(
     ):
         calibrator = budget = None
         if calibrate or bits is not None:
-            from mxfp4_linear.calibration.budget import MEASURED_TOKENS, Budget
-            from mxfp4_linear.calibration.calibrate import Calibration
+            from mxfp4_linear.calibration.mixed_precision import MEASURED_TOKENS, Budget
+            from mxfp4_linear.calibration.streamed import Calibration
 
             quiet_transformers()
             tokens = calibration_tokens if calibrate else MEASURED_TOKENS
@@ -141,12 +141,12 @@ def convert(
             source,
             destination,
             scheme=scheme.value,
-            dialect=dialect.value if dialect else None,
+            format_name=format_name.value if format_name else None,
             ignore=ignore or (),
             scheme_for=schemes,
             rotate=rotate,
             revision=revision,
-            spare=budget,
+            high_precision=budget,
             calibrator=calibrator,
             device=device,
             progress=progress,
@@ -174,7 +174,7 @@ def _pattern_and_scheme(argument: str) -> tuple[str, str]:
 
 def _summary(report: "Report", destination: Path) -> list[str]:
     output, before, after = report.output, report.source_bytes, report.destination_bytes
-    options = [output.dialect, output.scheme]
+    options = [output.format_name, output.scheme]
     options += ["rotated"] * output.rotate + ["calibrated"] * bool(report.calibrated)
     options += ["smoothed"] * report.is_smoothed
     lines = [
@@ -200,7 +200,9 @@ def _summary(report: "Report", destination: Path) -> list[str]:
         )
     calibrated = set(report.calibrated)
     if calibrated and (plain := [name for name in report.errors if name not in calibrated]):
-        lines += lines_by_value(dict.fromkeys(plain, "not reached by the text, so rounded plainly"))
+        lines += lines_by_value(
+            dict.fromkeys(plain, "not reached by the text, so rounded to nearest")
+        )
     measured = report.calibrated or list(report.errors)
     kind = "outputs on the calibration text" if report.calibrated else "weights"
     lines.append(f"Largest error (relative RMS, of the {kind})")
@@ -213,7 +215,7 @@ def _summary(report: "Report", destination: Path) -> list[str]:
 
 def _is_causal(checkpoint: Path) -> bool:
     """Whether calibration and `eval` take it, judged without loading Transformers."""
-    from mxfp4_linear.weights.checkpoints.checkpoint import read_config, text_config
+    from mxfp4_linear.checkpoints.files.checkpoint import read_config, text_config
 
     config = read_config(checkpoint)
     names = str(config.get("architectures"))

@@ -17,7 +17,7 @@ from mxfp4_linear.cli._display import (
 from mxfp4_linear.errors import MXFP4Error
 
 if TYPE_CHECKING:
-    from mxfp4_linear.calibration.evaluation import Evaluation
+    from mxfp4_linear.evaluate import Evaluation
 
 
 def eval(
@@ -52,7 +52,7 @@ def eval(
         raise MXFP4Error(f"--max-kl is {max_kl}; give a number of nats, 0 or more")
     if text_column and text is None:
         raise MXFP4Error("--text-column needs --text")
-    from mxfp4_linear.calibration.evaluation import evaluate
+    from mxfp4_linear.evaluate import evaluate
 
     quiet_transformers()
     with (

@@ -10,7 +10,7 @@ from mxfp4_linear.cli._display import format_size, lines_by_value, plain_warning
 from mxfp4_linear.errors import MXFP4Error
 
 if TYPE_CHECKING:
-    from mxfp4_linear.weights.checkpoints.inspection import Inspection
+    from mxfp4_linear.checkpoints.inspection import Inspection
 
 _FAULTS_SHOWN = 10
 
@@ -23,7 +23,7 @@ def inspect(
     ] = None,
 ) -> None:
     """Describe a checkpoint and check all of it. Exits with 1 if it finds a fault."""
-    from mxfp4_linear.weights.checkpoints import inspection
+    from mxfp4_linear.checkpoints import inspection
 
     with plain_warnings():
         found = inspection.inspect(checkpoint, revision)
@@ -43,7 +43,7 @@ def _description(found: "Inspection") -> list[str]:
     counts = ", ".join(f"{count} {kind}" for kind, count in found.layer_counts.items())
     rows = {
         "Checkpoint": found.checkpoint,
-        "Dialect": found.dialect or "none: not quantized",
+        "Format": found.dialect or "none: not quantized",
         "Scheme": (found.scheme or "none") + ", rotated" * found.rotated,
         "Size": f"{format_size(found.total_bytes)} in {found.shards} "
         f"file{'s' * (found.shards > 1)}, of which {format_size(found.mxfp4_bytes)} is MXFP4",

@@ -53,13 +53,13 @@ def tune(
     import torch
 
     from mxfp4_linear.bench.tuner import Tuner, experts_problem, layer_problems
+    from mxfp4_linear.checkpoints.files.checkpoint import Checkpoint
+    from mxfp4_linear.checkpoints.reader import QuantizedCheckpoint
+    from mxfp4_linear.checkpoints.served_shapes import served_experts, served_shapes
     from mxfp4_linear.cli._devices import select_device
     from mxfp4_linear.kernels.dispatch import execute, tuning
     from mxfp4_linear.kernels.dispatch.selftest import describe
     from mxfp4_linear.kernels.problem import TOKEN_BUCKETS, token_bucket
-    from mxfp4_linear.weights.checkpoints.checkpoint import Checkpoint
-    from mxfp4_linear.weights.checkpoints.served_shapes import served_experts, served_shapes
-    from mxfp4_linear.weights.checkpoints.stored import QuantizedCheckpoint
 
     target = select_device(device, without_gpu=_NEEDS_GPU)
     architecture = execute.architecture_of(target)

@@ -11,11 +11,12 @@ from diffusers.quantizers import DiffusersQuantizer, auto
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from torch import nn
 
+from mxfp4_linear.checkpoints.files.update import staged_update
 from mxfp4_linear.errors import MXFP4Error, naming
-from mxfp4_linear.integrations.linears import layers_to_save
-from mxfp4_linear.layer import MXFP4Linear
-from mxfp4_linear.weights.checkpoints.update import staged_update
-from mxfp4_linear.weights.models.names import group_by_value
+from mxfp4_linear.model.linears import mxfp4_layers
+from mxfp4_linear.nn.experts import MXFP4Experts
+from mxfp4_linear.nn.linear import MXFP4Linear
+from mxfp4_linear.recipe.names import group_by_value
 
 _WEIGHT_FILE = re.compile(r"diffusion_pytorch_model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
@@ -71,7 +72,9 @@ def register() -> None:
 
 
 def write(save: Callable[..., None], model: Any, folder: Path, options: dict[str, Any]) -> None:
-    layers = layers_to_save(model)
+    if any(isinstance(module, MXFP4Experts) for module in model.modules()):
+        raise MXFP4Error("diffusers cannot rebuild an MXFP4Experts; save the model's state_dict()")
+    layers = mxfp4_layers(model)
     config = {
         "quant_method": _Method.MXFP4_LINEAR.value,
         "layers": group_by_value({path: layer.scheme for path, layer in layers.items()}),

@@ -16,12 +16,13 @@ from torch import nn
 
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import rotate_blocks
-from mxfp4_linear.integrations import experts
-from mxfp4_linear.integrations.linears import mxfp4_layers
 from mxfp4_linear.integrations.patching import wrap
-from mxfp4_linear.integrations.smoothed import ATTRIBUTE, smoothed_modules
-from mxfp4_linear.layer import MXFP4Linear
-from mxfp4_linear.weights.models.architectures import EXPERT_NAME
+from mxfp4_linear.model import expert_loop
+from mxfp4_linear.model.linears import mxfp4_layers
+from mxfp4_linear.model.smoothed import ATTRIBUTE, smoothed_modules
+from mxfp4_linear.nn.experts import MXFP4Experts
+from mxfp4_linear.nn.linear import MXFP4Linear
+from mxfp4_linear.recipe.architectures import EXPERT_NAME
 
 _HUB_OPTIONS = ("revision", "subfolder", "cache_dir", "token", "local_files_only")
 _WITHOUT_SMOOTHING = "quantize its source again without smoothing"
@@ -39,11 +40,17 @@ def extend(peft: Any) -> None:
 def _inject_adapter(
     inject: Callable[..., None], tuner: Any, model: Any, adapter_name: str, *args: Any, **kw: Any
 ) -> None:
-    if _blocks(model):
+    if blocks := _blocks(model):
         _conversion()
     if smoothed := smoothed_modules(model):
         _check_fits_smoothed(tuner.peft_config[adapter_name], smoothed)
-    inject(tuner, model, adapter_name, *args, **kw)
+    # PEFT looks for its targets among the modules, so each expert has to be one meanwhile.
+    shown = {b: b.show_all() for b in blocks.values() if isinstance(b, MXFP4Experts)}
+    try:
+        inject(tuner, model, adapter_name, *args, **kw)
+    finally:
+        for block, indices in shown.items():
+            block.hide(indices)
     for layer in model.modules() if smoothed else ():
         if adapter_name in getattr(layer, "lora_A", ()):
             _undo_smoothing(layer, adapter_name)
@@ -226,7 +233,7 @@ def _split_factors(
 ) -> dict[str, torch.Tensor]:
     """Give the factors to the first of `stacks` that they fit, and take that one out."""
     a, b = a.unflatten(0, (len(block), -1)), b.unflatten(1, (-1, len(block))).permute(2, 0, 1)
-    if experts.is_transposed(block.gating) and not hasattr(block.gating, "is_transposed"):
+    if expert_loop.is_transposed(block.gating) and not hasattr(block.gating, "is_transposed"):
         a, b = b.mT, a.mT  # PEFT took the stack's inputs for its outputs
     for stack, projections in stacks.items():
         layer = block[0][projections[0]]
@@ -234,7 +241,7 @@ def _split_factors(
             del stacks[stack]
             return {
                 f"{path}.{index}.{name}.lora_{factor}.weight": tensor[index]
-                for name, rows in experts.split_gate_up(block.gating, {stack: b}).items()
+                for name, rows in expert_loop.split_gate_up(block.gating, {stack: b}).items()
                 for factor, tensor in (("A", a), ("B", rows))
                 for index in range(len(block))
             }
@@ -245,7 +252,8 @@ def _split_factors(
 
 
 def _blocks(model: nn.Module) -> dict[str, Any]:
-    return {path: module for path, module in model.named_modules() if experts.is_unstacked(module)}
+    kinds = MXFP4Experts, expert_loop.ExpertLoop
+    return {p: m for p, m in model.named_modules() if isinstance(m, kinds) and "gating" in vars(m)}
 
 
 def _stacks(block: Any) -> dict[str, tuple[str, ...]]:

@@ -11,21 +11,24 @@ from pathlib import Path
 from typing import Any
 
 from mxfp4_linear.errors import MXFP4Error
-from mxfp4_linear.integrations.linears import count_packed_too, layers_to_save, mxfp4_layers
 from mxfp4_linear.integrations.patching import wrap
-from mxfp4_linear.weights.models.names import summarize
+from mxfp4_linear.model.linears import mxfp4_layers
+from mxfp4_linear.nn.experts import MXFP4Experts
+from mxfp4_linear.nn.linear import MXFP4Linear
+from mxfp4_linear.nn.projections import Projection
+from mxfp4_linear.recipe.names import summarize
 
 _PUSH_OPTIONS = ("commit_message", "private", "token", "create_pr")
 
 
 def extend_transformers(modeling: Any) -> None:
     wrap(modeling.PreTrainedModel, "save_pretrained", partial(_save, _write_transformers))
-    wrap(modeling.PreTrainedModel, "num_parameters", count_packed_too)
+    wrap(modeling.PreTrainedModel, "num_parameters", _count_packed_too)
 
 
 def extend_diffusers(modeling: Any) -> None:
     wrap(modeling.ModelMixin, "save_pretrained", partial(_save, _write_diffusers))
-    wrap(modeling.ModelMixin, "num_parameters", count_packed_too)
+    wrap(modeling.ModelMixin, "num_parameters", _count_packed_too)
 
 
 def extend_trainer(trainer: Any) -> None:
@@ -37,8 +40,14 @@ def _save(write: Callable[..., None], save: Any, model: Any, *args: Any, **kwarg
     only_adapter_is_saved = getattr(model, "_hf_peft_config_loaded", False) and (
         write is _write_transformers
     )
-    if only_adapter_is_saved or not layers_to_save(model):
+    if only_adapter_is_saved or not (layers := mxfp4_layers(model)):
         return save(model, *args, **kwargs)
+    for path in layers:
+        if {"base_layer", "original_module"}.intersection(path.split(".")):
+            raise MXFP4Error(
+                f"cannot save {path}, which is wrapped in an adapter that cannot be merged "
+                "into MXFP4 weights; save the adapter alone, and the model after unload()"
+            )
     _, *given = inspect.signature(save).bind(model, *args, **kwargs).arguments.items()
     options = dict(given)
     options |= options.pop("kwargs", {})
@@ -66,6 +75,21 @@ def _write_diffusers(*arguments: Any) -> None:
     from mxfp4_linear.integrations.diffusers import write
 
     write(*arguments)
+
+
+def _count_packed_too(
+    count: Any, model: Any, only_trainable: bool = False, *args: Any, **kw: Any
+) -> int:
+    """Packed weights, and the biases of experts, are not among `parameters()`."""
+    packed = 0
+    for module in () if only_trainable else model.modules():
+        if isinstance(module, MXFP4Experts):
+            stacks, biases = module.packed_experts[:3], module.packed_experts[3:]
+            packed += sum(len(module) * stack.n * stack.k for stack in stacks if stack)
+            packed += sum(bias.numel() for bias in biases if bias is not None)
+        elif isinstance(module, MXFP4Linear) and not isinstance(module, Projection):
+            packed += module.out_features * module.in_features
+    return count(model, only_trainable, *args, **kw) + packed
 
 
 def _warn_without_adapter(initialize: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:

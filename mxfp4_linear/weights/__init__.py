@@ -1,4 +1,4 @@
-"""Weights at rest and in memory: layouts, checkpoint dialects and conversion."""
+"""A weight in memory."""
 
 from mxfp4_linear.weights.layout import (
     preshuffle_scales,

@@ -1,7 +1,7 @@
 from mxfp4_linear import load_model
-from mxfp4_linear.calibration.budget import Budget
-from mxfp4_linear.calibration.calibrate import Calibration
-from mxfp4_linear.weights.checkpoints.convert import convert
+from mxfp4_linear.calibration.mixed_precision import Budget
+from mxfp4_linear.calibration.streamed import Calibration
+from mxfp4_linear.convert import convert
 from tests.checkpoints.helpers import SOURCE, logits, mxfp4_layers, read_tensors
 from tests.checkpoints.models import tiny_model
 
@@ -15,7 +15,7 @@ def test_bits_go_to_the_group_that_loses_most(cli, ids_file, tmp_path):
 
     def spared(bits):
         out, text = tmp_path / str(bits), Calibration(ids_file)
-        report = convert(tmp_path / "in", out, spare=Budget(bits, text))
+        report = convert(tmp_path / "in", out, high_precision=Budget(bits, text))
         sizes = [t.nbytes for name, t in read_tensors(out).items() if "_proj" in name]
         weights = sum(p.numel() for name, p in model.named_parameters() if "_proj" in name)
         assert 8 * sum(sizes) / weights <= bits

@@ -7,13 +7,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from mxfp4_linear import MXFP4Config, MXFP4Error, dequantize, load_model, quantize, quantize_model
-from mxfp4_linear.calibration import calibrate as calibration
-from mxfp4_linear.calibration import gptq
-from mxfp4_linear.calibration.calibrate import Calibration
+from mxfp4_linear.calibration import streamed as calibration
 from mxfp4_linear.calibration.live import fit_model
-from mxfp4_linear.calibration.regression import Regression
+from mxfp4_linear.calibration.methods import gptq
+from mxfp4_linear.calibration.methods.regression import Regression
+from mxfp4_linear.calibration.streamed import Calibration
+from mxfp4_linear.convert import convert
 from mxfp4_linear.operation import SCHEMES, W4A4, Operation
-from mxfp4_linear.weights.checkpoints.convert import convert
 from tests.checkpoints.helpers import SOURCE, logits, mxfp4_layers, read_config, read_tensors
 from tests.checkpoints.models import MODELS, NO_HEAD_DIM, build_model, tiny_model
 
@@ -70,7 +70,7 @@ def test_only_one_block_is_in_memory_at_a_time(ids_file, tmp_path, monkeypatch):
         block = take_block(self, prefix)
         taken.append((prefix.split(".")[2], weakref.ref(block)))
         modules = [(number, each()) for number, each in taken if each()]
-        modules += [(path.split(".")[2], m) for path, m in self.skeleton.vacated.items()]
+        modules += [(path.split(".")[2], m) for path, m in self.skeleton.deferred.items()]
         in_memory.append([n for n, m in modules if any(not p.is_meta for p in m.parameters())])
         return block
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mxfp4_linear import load_model
-from mxfp4_linear.weights.checkpoints.convert import convert
+from mxfp4_linear.convert import convert
 
 pytestmark = pytest.mark.slow
 

@@ -3,16 +3,17 @@ import shlex
 import pytest
 import torch
 
-from mxfp4_linear.calibration import sampling
-from mxfp4_linear.calibration.calibrate import Calibration
+from mxfp4_linear.calibration.data import sampling
+from mxfp4_linear.calibration.data.generation import draw, generate_text, hard_wrapped
 from mxfp4_linear.calibration.data.tokens import Encoder
-from mxfp4_linear.calibration.generation import draw, hard_wrapped, write_text
-from mxfp4_linear.calibration.whole_models import writer
+from mxfp4_linear.calibration.streamed import Calibration
+from mxfp4_linear.calibration.whole_models import with_best_model
+from mxfp4_linear.checkpoints.conversion_plan import ConversionPlan
+from mxfp4_linear.checkpoints.files.checkpoint import Checkpoint
+from mxfp4_linear.checkpoints.source import Source
+from mxfp4_linear.convert import convert
 from mxfp4_linear.errors import FallbackWarning
-from mxfp4_linear.weights.checkpoints.checkpoint import Checkpoint
-from mxfp4_linear.weights.checkpoints.convert import convert
-from mxfp4_linear.weights.checkpoints.plan import Choices, Plan
-from mxfp4_linear.weights.checkpoints.source import Source
+from mxfp4_linear.recipe.recipe import Recipe
 from tests.checkpoints.helpers import SOURCE, logits, mxfp4_layers
 from tests.checkpoints.models import NO_HEAD_DIM, build_model, tiny_model
 
@@ -40,7 +41,7 @@ def test_written_text_is_sampled_from_the_model_in_chats_and_documents(source_wi
     encoder.tokenizer.chat_template = "<{{ messages[0].content[:9] }}>"
     model, steps = tiny_model("qwen2"), []
     model.generation_config.update(do_sample=True, top_k=1, eos_token_id=5)
-    sequences = write_text(encoder, 1000, 0, lambda *step: steps.append(step), model)
+    sequences = generate_text(encoder, 1000, 0, lambda *step: steps.append(step), model)
     assert sum(ids.numel() for ids in sequences) == 1000
     assert [chr(ids[0, 0]) == "<" for ids in sequences[:3]] == [False, False, True]
     assert steps[-1][0] == steps[-1][1]
@@ -52,7 +53,9 @@ def test_written_text_is_sampled_from_the_model_in_chats_and_documents(source_wi
     [(1536, False, 8192), (1536, True, 16_384), (14_336, False, 57_344), (53_248, True, 131_072)],
 )
 def test_wide_layers_and_experts_get_more_text(widest, has_experts, expected, monkeypatch):
-    monkeypatch.setattr(sampling, "write_text", lambda _, tokens, *rest: [torch.zeros(1, tokens)])
+    monkeypatch.setattr(
+        sampling, "generate_text", lambda _, tokens, *rest: [torch.zeros(1, tokens)]
+    )
     encoder = Encoder.of(Checkpoint.open(SOURCE))
     options = {"widest": widest, "has_experts": has_experts, "seed": 0, "progress": None}
     (ids,) = sampling.calibration_sequences(
@@ -75,7 +78,7 @@ def test_tokens_are_drawn_as_often_as_they_are_likely():
     torch.testing.assert_close(drawn[:, 0].bincount(minlength=6) / 5000, chances, atol=0.02, rtol=0)
 
 
-@pytest.mark.parametrize(("failures", "way"), [(1, "plainly rounded"), (2, "on the CPU")])
+@pytest.mark.parametrize(("failures", "way"), [(1, "RTN"), (2, "on the CPU")])
 def test_text_is_written_where_the_float_model_does_not_fit(failures, way):
     tried = []
 
@@ -85,14 +88,16 @@ def test_text_is_written_where_the_float_model_does_not_fit(failures, way):
             raise torch.OutOfMemoryError
         return "text"
 
-    plan = Plan(Source(Checkpoint.open(SOURCE)), Choices())
+    plan = ConversionPlan(Source(Checkpoint.open(SOURCE)), Recipe.of("w4a8", (), None, False))
     with pytest.warns(FallbackWarning) as said:
-        assert writer(plan, torch.device("cpu"), write) == "text"
+        assert with_best_model(plan, torch.device("cpu"), write) == "text"
     assert way in str(said[-1].message)
     assert tried == [False, True, False][: failures + 1]
 
 
-@pytest.mark.parametrize("stage", ["generation.draw", "stakes._pass_back", "gptq.fit"])
+@pytest.mark.parametrize(
+    "stage", ["data.generation.draw", "methods.fisher._pass_back", "methods.gptq.fit"]
+)
 def test_an_interruption_leaves_nothing(stage, source_with_tokenizer, tmp_path, monkeypatch):
     def interrupt(*args):
         raise KeyboardInterrupt

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mxfp4_linear.calibration.replay import replayed
+from mxfp4_linear.calibration.methods.replay import replayed
 
 
 def product_and_sum(left, right):

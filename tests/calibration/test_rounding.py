@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxfp4_linear import MXFP4Error, dequantize, quantize
-from mxfp4_linear.calibration import gptq
-from mxfp4_linear.calibration.regression import Regression, token_shares
-from mxfp4_linear.calibration.rounding import rounded_input
+from mxfp4_linear.calibration.methods import gptq
+from mxfp4_linear.calibration.methods.regression import Regression, token_shares
+from mxfp4_linear.calibration.methods.rounding import rounded_input
 from mxfp4_linear.format import rotate_blocks
 from mxfp4_linear.operation import SCHEMES, Operation
 

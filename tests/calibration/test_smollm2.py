@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from mxfp4_linear import load_model
-from mxfp4_linear.calibration.calibrate import Calibration
-from mxfp4_linear.calibration.evaluation import evaluate
-from mxfp4_linear.weights.checkpoints.convert import convert
+from mxfp4_linear.calibration.streamed import Calibration
+from mxfp4_linear.convert import convert
+from mxfp4_linear.evaluate import evaluate
 from tests.checkpoints.helpers import DATA, SMOLLM2
 
 pytestmark = pytest.mark.slow

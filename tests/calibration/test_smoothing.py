@@ -10,8 +10,8 @@ from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from mxfp4_linear import MXFP4Config, MXFP4Error, load_model, quantize_model
-from mxfp4_linear.calibration.calibrate import Calibration
-from mxfp4_linear.weights.checkpoints.convert import convert
+from mxfp4_linear.calibration.streamed import Calibration
+from mxfp4_linear.convert import convert
 from tests.calibration.test_calibration import with_outliers
 from tests.checkpoints.helpers import logits, mxfp4_layers, read_config, read_tensors
 from tests.checkpoints.models import tiny_model

@@ -18,7 +18,7 @@ from mxfp4_linear.calibration.data import files, tokens
 from mxfp4_linear.calibration.data.corpus import Corpus
 from mxfp4_linear.calibration.data.records import Chat, Ids, passages
 from mxfp4_linear.calibration.data.tokens import Encoder, token_sequences
-from mxfp4_linear.weights.checkpoints.checkpoint import Checkpoint
+from mxfp4_linear.checkpoints.files.checkpoint import Checkpoint
 from tests.checkpoints.helpers import CHECKPOINTS
 
 TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mxfp4_linear.calibration import smoothing
+from mxfp4_linear.calibration.methods import smoothquant
 from mxfp4_linear.calibration.tracing import Trace
 
 
@@ -47,6 +47,6 @@ def test_smoothing_is_only_where_it_cancels(between, producers):
     block, x = Gated(between).requires_grad_(False), torch.randn(1, 8, 32)
     layers = ["gate_proj", "up_proj", "down_proj"]
     trace = Trace(block, lambda: block(x))
-    links = smoothing.find_links(trace, trace.groups(layers), layers)
+    links = smoothquant.find_links(trace, trace.groups(layers), layers)
     assert {link.producer for link in links} == producers
     assert torch.equal(block(x), trace.result)

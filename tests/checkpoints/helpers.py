@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mxfp4_linear import MXFP4Linear
+from mxfp4_linear.model.linears import mxfp4_layers as mxfp4_layers
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
@@ -37,10 +38,6 @@ def scheme_of(fixture):
 
 def weight_of(layer):
     return layer.dequantize() if isinstance(layer, MXFP4Linear) else layer.weight.detach()
-
-
-def mxfp4_layers(model):
-    return {name: m for name, m in model.named_modules() if isinstance(m, MXFP4Linear)}
 
 
 def logits(model):

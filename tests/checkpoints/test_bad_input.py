@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from mxfp4_linear import MXFP4Error, load_model
-from mxfp4_linear.weights.checkpoints.convert import convert
-from mxfp4_linear.weights.checkpoints.tensor_files import TensorFileWriter
+from mxfp4_linear.checkpoints.files.tensor_files import TensorFileWriter
+from mxfp4_linear.convert import convert
 from tests.checkpoints.helpers import CHECKPOINTS, ROOT, SOURCE, UP, edited_copy, read_tensors
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -171,7 +171,7 @@ def test_a_disk_that_fills_on_the_way(refused, monkeypatch):
 def test_a_kill_leaves_no_destination_and_the_next_run_tidies_up(stop, tmp_path):
     code = (
         "import os; from mxfp4_linear.cli import main; "
-        "from mxfp4_linear.weights.checkpoints import convert;"
+        "from mxfp4_linear import convert;"
         f"convert._Writing._finish = lambda *_: os.kill(os.getpid(), {int(stop)}); main()"
     )
     command = [sys.executable, "-c", code, "convert", SOURCE, tmp_path / "out", "--device", "cpu"]
@@ -227,7 +227,7 @@ def test_names_reach_the_terminal_as_text(value, cli, tmp_path):
 def test_of_two_conversions_to_one_place_the_first_to_finish_wins(tmp_path):
     def overtake(done, total):
         if not (tmp_path / "out").exists():
-            convert(SOURCE, tmp_path / "out", dialect="compressed-tensors")
+            convert(SOURCE, tmp_path / "out", format_name="compressed-tensors")
 
     with pytest.raises(MXFP4Error, match="the destination exists"):
         convert(SOURCE, tmp_path / "out", progress=overtake)

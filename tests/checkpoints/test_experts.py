@@ -5,13 +5,13 @@ import torch
 from safetensors.torch import save_file
 
 from mxfp4_linear import MXFP4Error, quantize
+from mxfp4_linear.checkpoints.files.checkpoint import Checkpoint
+from mxfp4_linear.checkpoints.inspection import inspect
+from mxfp4_linear.checkpoints.reader import QuantizedCheckpoint
+from mxfp4_linear.checkpoints.served_shapes import served_experts
+from mxfp4_linear.checkpoints.stored_experts import read_experts
+from mxfp4_linear.convert import convert
 from mxfp4_linear.operation import ACTIVATIONS
-from mxfp4_linear.weights.checkpoints.checkpoint import Checkpoint
-from mxfp4_linear.weights.checkpoints.convert import convert
-from mxfp4_linear.weights.checkpoints.experts import read_experts
-from mxfp4_linear.weights.checkpoints.inspection import inspect
-from mxfp4_linear.weights.checkpoints.served_shapes import served_experts
-from mxfp4_linear.weights.checkpoints.stored import QuantizedCheckpoint
 from tests.checkpoints.helpers import (
     CHECKPOINTS,
     assert_same,
@@ -146,12 +146,12 @@ def test_float_gpt_oss_is_written_as_quark_writes_it(options, tmp_path):
             assert_same(
                 [written.pop(name) for name in names], [*quantize(stack[e]), stack[e, :, 0]]
             )
-    assert report.output.dialect == ("mxfp4_linear" if "rotate" in options else "quark")
+    assert report.output.format_name == ("mxfp4_linear" if "rotate" in options else "quark")
     assert not any("experts" in name for name in written)
 
 
 def test_gpt_oss_experts_stay_float_in_a_dialect_that_engines_cannot_load_them_from(tmp_path):
-    report = convert(gpt_oss(tmp_path / "in"), tmp_path / "out", dialect="compressed-tensors")
+    report = convert(gpt_oss(tmp_path / "in"), tmp_path / "out", format_name="compressed-tensors")
     assert "--format quark" in report.skipped[f"{BLOCK}.0.up_proj"]
     assert f"{BLOCK}.gate_up_proj_bias" in read_tensors(tmp_path / "out")
 

@@ -9,9 +9,9 @@ from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
 from huggingface_hub.utils import filter_repo_objects
 
 from mxfp4_linear import MXFP4Error
-from mxfp4_linear.weights.checkpoints.checkpoint import Checkpoint
-from mxfp4_linear.weights.checkpoints.convert import convert
-from mxfp4_linear.weights.checkpoints.inspection import inspect
+from mxfp4_linear.checkpoints.files.checkpoint import Checkpoint
+from mxfp4_linear.checkpoints.inspection import inspect
+from mxfp4_linear.convert import convert
 from tests.checkpoints.helpers import SOURCE, edited_copy
 
 NAME = "someone/model"

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from mxfp4_linear import MXFP4Error, quantize
-from mxfp4_linear.weights.checkpoints.checkpoint import Checkpoint
-from mxfp4_linear.weights.checkpoints.inspection import inspect
-from mxfp4_linear.weights.checkpoints.served_shapes import served_shapes, tensor_parallel_sizes
-from mxfp4_linear.weights.checkpoints.stored import QuantizedCheckpoint
+from mxfp4_linear.checkpoints.files.checkpoint import Checkpoint
+from mxfp4_linear.checkpoints.inspection import inspect
+from mxfp4_linear.checkpoints.reader import QuantizedCheckpoint
+from mxfp4_linear.checkpoints.served_shapes import served_shapes, tensor_parallel_sizes
 from tests.checkpoints.helpers import (
     CHECKPOINTS,
     FIXTURES,

@@ -15,14 +15,14 @@ from hypothesis import strategies as st
 from safetensors.torch import load, save
 
 from mxfp4_linear import MXFP4Error
-from mxfp4_linear.weights.checkpoints import limits
-from mxfp4_linear.weights.checkpoints.checkpoint import Checkpoint
-from mxfp4_linear.weights.checkpoints.convert import convert
-from mxfp4_linear.weights.checkpoints.dialects import read_quantization, read_rotation
-from mxfp4_linear.weights.checkpoints.inspection import inspect
-from mxfp4_linear.weights.checkpoints.tensor_files import read_header
-from mxfp4_linear.weights.models import names
-from mxfp4_linear.weights.models.names import NamePatterns
+from mxfp4_linear.checkpoints.files import limits
+from mxfp4_linear.checkpoints.files.checkpoint import Checkpoint
+from mxfp4_linear.checkpoints.files.tensor_files import read_header
+from mxfp4_linear.checkpoints.formats import read_quantization, read_rotation
+from mxfp4_linear.checkpoints.inspection import inspect
+from mxfp4_linear.convert import convert
+from mxfp4_linear.recipe import names
+from mxfp4_linear.recipe.names import NamePatterns
 from tests.checkpoints.helpers import (
     CHECKPOINTS,
     ROOT,
@@ -130,8 +130,8 @@ def test_literal_names_have_no_limit_and_patterns_can_be_pickled():
 
 def test_the_docs_state_the_limits():
     table = (ROOT / "docs" / "limits.md").read_text()
-    sizes = (limits.JSON_BYTES, limits.JSON_DEPTH, limits.NAME_CHARACTERS, names.MOST_REPEATS)
-    for number in (*sizes, names.MOST_PATTERN_CHARACTERS, *limits.LARGEST_OF_KEY.values()):
+    sizes = (limits.JSON_BYTES, limits.JSON_DEPTH, limits.NAME_CHARACTERS, names.MAX_REPEATS)
+    for number in (*sizes, names.MAX_PATTERN_CHARACTERS, *limits.LARGEST_OF_KEY.values()):
         assert f"{number:,}" in table
 
 

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from mxfp4_linear import MXFP4Error, MXFP4Linear, dequantize, load_model
-from mxfp4_linear.weights.checkpoints.convert import convert
-from mxfp4_linear.weights.checkpoints.stored import read_layer
+from mxfp4_linear.checkpoints.reader import read_layer
+from mxfp4_linear.convert import convert
 from tests.checkpoints.helpers import (
     CHECKPOINTS,
     FIXTURES,

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from mxfp4_linear import load_model
-from mxfp4_linear.weights.checkpoints.convert import convert
+from mxfp4_linear.convert import convert
 from tests.checkpoints.helpers import CHECKPOINTS, SOURCE, logits, mxfp4_layers
 
 pytestmark = pytest.mark.slow
@@ -44,7 +44,7 @@ def loaded_by_quark(folder, dtype):
     "recipe", [{"scheme": "w4a8"}, {"scheme_for": MIXED}, {"rotate": True, "ignore": ["o_proj"]}]
 )
 def test_quark_runs_each_layer_as_we_do(recipe, tmp_path):
-    convert(SOURCE, tmp_path / "out", dialect="quark", **recipe)
+    convert(SOURCE, tmp_path / "out", format_name="quark", **recipe)
     theirs = loaded_by_quark(tmp_path / "out", torch.float32)
     assert_each_layer_computes_the_same(theirs, tmp_path / "out")
 
@@ -70,7 +70,7 @@ def test_quark(source, scheme, tmp_path):
 @each_source
 def test_compressed_tensors(source, scheme, tmp_path):
     pytest.importorskip("compressed_tensors")
-    convert(CHECKPOINTS / source, tmp_path / "out", scheme=scheme, dialect="compressed-tensors")
+    convert(CHECKPOINTS / source, tmp_path / "out", scheme=scheme, format_name="compressed-tensors")
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert not mxfp4_layers(theirs)
     assert_computes_the_same(theirs, tmp_path / "out")

@@ -7,10 +7,10 @@ from transformers import AutoModelForCausalLM
 from transformers.quantizers import auto
 
 from mxfp4_linear import MXFP4Config, MXFP4Error, load_model, quantize
+from mxfp4_linear.checkpoints.inspection import inspect
+from mxfp4_linear.checkpoints.reader import read_layer
+from mxfp4_linear.convert import convert
 from mxfp4_linear.format import rotate_blocks
-from mxfp4_linear.weights.checkpoints.convert import convert
-from mxfp4_linear.weights.checkpoints.inspection import inspect
-from mxfp4_linear.weights.checkpoints.stored import read_layer
 from tests.checkpoints.helpers import (
     CHECKPOINTS,
     SOURCE,
@@ -42,7 +42,7 @@ def test_llm_compressors_rotated_checkpoint_gives_its_logits():
 
 def test_the_rotation_is_recorded_as_llm_compressor_records_it(tmp_path):
     out = tmp_path / "out"
-    convert(SOURCE, out, rotate=True, scheme="w4a4", dialect="compressed-tensors")
+    convert(SOURCE, out, rotate=True, scheme="w4a4", format_name="compressed-tensors")
     ours, theirs = (transform_group(read_config(f)) for f in (out, CHECKPOINTS / ROTATED))
     for step in ours["apply"]:
         assert "experts" in step["ignore"].pop()
@@ -96,8 +96,10 @@ def test_the_command_warns_where_rotation_hurts(scheme, cli, tmp_path):
 
 
 def test_quarks_dialect_records_the_same_rotated_model(tmp_path):
-    for dialect in ("quark", "compressed-tensors"):
-        convert(SOURCE, tmp_path / dialect, rotate=True, dialect=dialect, ignore=["o_proj"])
+    for format_name in ("quark", "compressed-tensors"):
+        convert(
+            SOURCE, tmp_path / format_name, rotate=True, format_name=format_name, ignore=["o_proj"]
+        )
     quark, other = (load_model(tmp_path / name) for name in ("quark", "compressed-tensors"))
     assert torch.equal(logits(quark), logits(other))
     (algorithm,) = read_config(tmp_path / "quark")["quantization_config"]["algo_config"]
@@ -108,7 +110,7 @@ def test_quarks_dialect_records_the_same_rotated_model(tmp_path):
 
 
 def quark_rotated(tmp_path, changes, tensors=None):
-    convert(SOURCE, tmp_path / "rotated", rotate=True, dialect="quark")
+    convert(SOURCE, tmp_path / "rotated", rotate=True, format_name="quark")
     edit = lambda config: config["quantization_config"]["algo_config"][0].update(changes)  # noqa: E731
     return edited_copy(tmp_path / "rotated", tmp_path / "edited", edit, tensors)
 

@@ -9,8 +9,8 @@ import pytest
 import transformers
 
 from mxfp4_linear import MXFP4Error, load_model, quantize_model
-from mxfp4_linear.weights.checkpoints.convert import convert
-from mxfp4_linear.weights.checkpoints.side_files import LOADED_BY_NAME
+from mxfp4_linear.checkpoints.files.side_files import LOADED_BY_NAME
+from mxfp4_linear.convert import convert
 from tests.checkpoints.helpers import edited_copy, read_config
 
 ALWAYS = {"config.json", "generation_config.json", "model.safetensors"}

@@ -7,12 +7,12 @@ import torch
 from safetensors.torch import save_file
 
 from mxfp4_linear import MXFP4Error, load_model, quantize
-from mxfp4_linear.weights.checkpoints import tensor_files
-from mxfp4_linear.weights.checkpoints.checkpoint import Checkpoint
-from mxfp4_linear.weights.checkpoints.convert import convert
-from mxfp4_linear.weights.checkpoints.inspection import inspect
-from mxfp4_linear.weights.checkpoints.source import Source
-from mxfp4_linear.weights.checkpoints.stored import read_layer
+from mxfp4_linear.checkpoints.files import tensor_files
+from mxfp4_linear.checkpoints.files.checkpoint import Checkpoint
+from mxfp4_linear.checkpoints.inspection import inspect
+from mxfp4_linear.checkpoints.reader import read_layer
+from mxfp4_linear.checkpoints.source import Source
+from mxfp4_linear.convert import convert
 from tests.checkpoints.helpers import (
     CHECKPOINTS,
     SOURCE,
@@ -37,7 +37,7 @@ def decoded(folder):
 
 def assert_converts_to(source, values, out):
     """The output holds these values, rounded, and no tensor but those of a float source's."""
-    convert(source, out, dialect="quark")
+    convert(source, out, format_name="quark")
     for name, weight in values.items():
         assert_same(read_layer(out, name)[:2], quantize(weight))
     assert read_tensors(out).keys() == read_tensors(CHECKPOINTS / "quark-mxfp4").keys()

@@ -10,10 +10,10 @@ import transformers
 from safetensors.torch import save_file
 
 from mxfp4_linear import MXFP4Linear, load_model
+from mxfp4_linear.convert import convert
 from mxfp4_linear.integrations.serving.experts import ServedExperts
 from mxfp4_linear.integrations.serving.linear import ServedLinear
 from mxfp4_linear.integrations.serving.settings import USUAL_FUSIONS
-from mxfp4_linear.weights.checkpoints.convert import convert
 from tests.checkpoints.helpers import CHECKPOINTS, read_config, read_tensors
 
 PROMPTS = [[1, 17, 42, 99, 5, 64], [1, 3, 120], [1, 88, 23, 7, 101, 54, 9, 31, 77], [1, 60]]
@@ -192,18 +192,18 @@ def addresses(engine):
     }
 
 
-def mixed_with_mxfp8(llama, dialect, destination):
+def mixed_with_mxfp8(llama, format_name, destination):
     """A checkpoint whose `o_proj` layers are MXFP8, and its others MXFP4."""
-    if dialect == "auto-round":
+    if format_name == "auto-round":
         return CHECKPOINTS / "auto-round-mixed"
-    checkpoint = llama.converted(scheme="w4a4", dialect=dialect, ignore=["o_proj"])
+    checkpoint = llama.converted(scheme="w4a4", format_name=format_name, ignore=["o_proj"])
     with edited_copy(checkpoint, destination) as (config, tensors):
         for name in [name for name in tensors if name.endswith("o_proj.weight")]:
             blocks = tensors[name].float().unflatten(1, (-1, 32))
             exponents = (blocks.abs().amax(-1, keepdim=True) / 448).log2().ceil()
             tensors[name] = (blocks / exponents.exp2()).flatten(1).to(torch.float8_e4m3fn)
             tensors[f"{name}_scale"] = (exponents[..., 0] + 127).byte()
-        if dialect == "quark":
+        if format_name == "quark":
             entry = copy.deepcopy(config["global_quant_config"])
             for key in ("weight", "input_tensors"):
                 entry[key]["dtype"] = "fp8_e4m3"

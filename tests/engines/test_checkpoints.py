@@ -39,11 +39,11 @@ def test_other_tools_checkpoints_run_under_the_scheme_they_state(
 
 
 @pytest.mark.parametrize(
-    ("scheme", "dialect"),
+    ("scheme", "format_name"),
     [*((scheme, None) for scheme in SCHEMES), ("w4a4", "quark"), ("w4a4", "compressed-tensors")],
 )
-def test_rotated_checkpoints(driver, llama, logged, scheme, dialect):
-    checkpoint = llama.converted(scheme=scheme, rotate=True, dialect=dialect)
+def test_rotated_checkpoints(driver, llama, logged, scheme, format_name):
+    checkpoint = llama.converted(scheme=scheme, rotate=True, format_name=format_name)
     with driver.running(checkpoint) as engine:
         assert_serves(engine, checkpoint)
     assert kernel_lines(logged) == [
@@ -108,10 +108,10 @@ def test_compressed_tensors_fp8_inputs_with_one_scale_or_by_group(
     assert any("here each token has one" in line for line in logged) != is_static
 
 
-@pytest.mark.parametrize("dialect", ["quark", "compressed-tensors"])
-def test_mixed_schemes_and_a_quantized_head(driver, llama, logged, dialect):
+@pytest.mark.parametrize("format_name", ["quark", "compressed-tensors"])
+def test_mixed_schemes_and_a_quantized_head(driver, llama, logged, format_name):
     scheme_for = (("down_proj", "w4a16"), ("layers.0.self_attn", "w4a4"), ("lm_head", "w4a16"))
-    checkpoint = llama.converted(scheme="w4a8", dialect=dialect, scheme_for=scheme_for)
+    checkpoint = llama.converted(scheme="w4a8", format_name=format_name, scheme_for=scheme_for)
     with driver.running(checkpoint) as engine:
         assert "lm_head" in served_layers(engine)
         assert_serves(engine, checkpoint)
@@ -119,7 +119,7 @@ def test_mixed_schemes_and_a_quantized_head(driver, llama, logged, dialect):
 
 
 def test_autorounds_format(driver, llama, tmp_path):
-    checkpoint = llama.converted(scheme="w4a4", dialect="compressed-tensors", ignore=["o_proj"])
+    checkpoint = llama.converted(scheme="w4a4", format_name="compressed-tensors", ignore=["o_proj"])
     mxfp4 = {"bits": 4, "group_size": 32, "sym": True, "data_type": "mx_fp"}
     floats = {"bits": 16, "data_type": "float", "act_bits": 16, "act_data_type": "float"}
     with edited_copy(checkpoint, tmp_path / "copy") as (config, _):
@@ -171,10 +171,14 @@ def test_a_config_that_we_do_not_follow_in_full_is_announced(
     assert warning in line
 
 
-@pytest.mark.parametrize(("dialect", "rotate"), [("quark", False), ("compressed-tensors", True)])
-def test_excluded_layers_stay_with_the_engine(driver, llama, dialect, rotate):
+@pytest.mark.parametrize(
+    ("format_name", "rotate"), [("quark", False), ("compressed-tensors", True)]
+)
+def test_excluded_layers_stay_with_the_engine(driver, llama, format_name, rotate):
     ignore = ["q_proj", "k_proj", "v_proj", "layers.1.mlp"]
-    checkpoint = llama.converted(scheme="w4a16", dialect=dialect, rotate=rotate, ignore=ignore)
+    checkpoint = llama.converted(
+        scheme="w4a16", format_name=format_name, rotate=rotate, ignore=ignore
+    )
     with driver.running(checkpoint) as engine:
         assert len(served_layers(engine)) == 4
         assert_serves(engine, checkpoint)

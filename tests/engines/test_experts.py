@@ -107,20 +107,20 @@ def test_a_fixture_runs_under_the_scheme_that_it_states(driver, fixtures, logged
     assert f"mxfp4_linear: experts in scheme {line}, backend reference, on cpu" in logged
 
 
-@pytest.mark.parametrize("dialect", ["quark", "compressed-tensors"])
-def test_experts_under_a_scheme_of_their_own(driver, qwen_moe, dialect):
+@pytest.mark.parametrize("format_name", ["quark", "compressed-tensors"])
+def test_experts_under_a_scheme_of_their_own(driver, qwen_moe, format_name):
     scheme_for = (("layers.1.mlp.experts", "w4a8"),)
-    checkpoint = qwen_moe.converted(scheme="w4a16", dialect=dialect, scheme_for=scheme_for)
+    checkpoint = qwen_moe.converted(scheme="w4a16", format_name=format_name, scheme_for=scheme_for)
     with driver.running(checkpoint, dtype="float32") as engine:
         schemes = [engine.served(layer).operation.scheme.name for layer in served_experts(engine)]
         assert schemes == ["w4a16", "w4a8"]
         assert_same_logprobs(engine, checkpoint)
 
 
-@pytest.mark.parametrize("dialect", ["quark", "compressed-tensors"])
-def test_rotated_experts(driver, qwen_moe, tmp_path, dialect):
+@pytest.mark.parametrize("format_name", ["quark", "compressed-tensors"])
+def test_rotated_experts(driver, qwen_moe, tmp_path, format_name):
     """`convert` leaves experts unrotated for stock engines' sake, but other tools need not."""
-    checkpoint = qwen_moe.converted(scheme="w4a16", dialect=dialect, rotate=True)
+    checkpoint = qwen_moe.converted(scheme="w4a16", format_name=format_name, rotate=True)
     with edited_copy(checkpoint, tmp_path / "copy") as (config, tensors):
         dense = "model.layers.0.self_attn.o_proj"
         (matrix,) = (name for name in tensors if name.startswith(dense) and "rotation" in name)
@@ -128,7 +128,7 @@ def test_rotated_experts(driver, qwen_moe, tmp_path, dialect):
             n.removesuffix(".weight_scale") for n in tensors if "experts" in n and "scale" in n
         ]
         tensors |= {matrix.replace(dense, name): tensors[matrix].clone() for name in names}
-        if dialect == "quark":
+        if format_name == "quark":
             config["algo_config"][0]["online_config"]["online_rotation_layers"] += names
         for group in config.get("transform_config", {}).get("config_groups", {}).values():
             for step in group["apply"]:
@@ -138,26 +138,28 @@ def test_rotated_experts(driver, qwen_moe, tmp_path, dialect):
         assert_same_logprobs(engine, tmp_path / "copy")
 
 
-@pytest.mark.parametrize("dialect", ["quark", "compressed-tensors"])
-def test_granite(driver, tmp_path, dialect):
+@pytest.mark.parametrize("format_name", ["quark", "compressed-tensors"])
+def test_granite(driver, tmp_path, format_name):
     checkpoint = models.Family(models.tiny_granite(), tmp_path).converted(
-        scheme="w4a16", dialect=dialect
+        scheme="w4a16", format_name=format_name
     )
     with driver.running(checkpoint, dtype="float32") as engine:
         assert len(served_experts(engine)) == 2
         assert_same_logprobs(engine, checkpoint)
 
 
-@pytest.mark.parametrize("dialect", ["quark", "compressed-tensors"])
+@pytest.mark.parametrize("format_name", ["quark", "compressed-tensors"])
 def test_granites_float_experts_are_excluded_by_the_names_of_their_stacks(
-    driver, tmp_path, monkeypatch, dialect
+    driver, tmp_path, monkeypatch, format_name
 ):
     method = driver.UnquantizedFusedMoEMethod
     monkeypatch.setattr(method, "process_weights_after_loading", lambda *_: None)  # needs kernels
     family = models.Family(models.tiny_granite(), tmp_path)
-    checkpoint = family.converted(scheme="w4a16", dialect=dialect, ignore=["block_sparse_moe"])
+    checkpoint = family.converted(
+        scheme="w4a16", format_name=format_name, ignore=["block_sparse_moe"]
+    )
     with edited_copy(checkpoint, tmp_path / "copy") as (config, _):
-        excluded = config["exclude" if dialect == "quark" else "ignore"]
+        excluded = config["exclude" if format_name == "quark" else "ignore"]
         excluded[:] = [name for name in excluded if "experts" not in name]
         excluded += [f"model.layers.{i}.block_sparse_moe.input_linear" for i in (0, 1)]
     with driver.running(tmp_path / "copy") as engine:

@@ -29,14 +29,14 @@ def test_without_our_plugin_the_engine_refuses_our_format(driver, llama):
 
 
 @pytest.mark.parametrize(
-    ("dialect", "flag"),
+    ("format_name", "flag"),
     [
         (None, None),
         *((name, flag) for name in ("quark", "compressed-tensors") for flag in (None, name)),
     ],
 )
-def test_a_rotated_checkpoint_is_ours_unasked(driver, llama, dialect, flag):
-    checkpoint = llama.converted(scheme="w4a8", rotate=True, dialect=dialect)
+def test_a_rotated_checkpoint_is_ours_unasked(driver, llama, format_name, flag):
+    checkpoint = llama.converted(scheme="w4a8", rotate=True, format_name=format_name)
     with driver.running(checkpoint, quantization=flag) as engine:
         assert_rotates(engine, checkpoint)
 
@@ -49,7 +49,7 @@ def test_so_are_those_that_the_releases_wrote(driver, name):
 
 
 def test_a_flag_that_would_take_it_from_us_is_refused(driver, llama):
-    checkpoint = llama.converted(rotate=True, dialect="compressed-tensors")
+    checkpoint = llama.converted(rotate=True, format_name="compressed-tensors")
     with pytest.raises(ValueError, match="drop --quantization fp8"):
         driver.ModelConfig(str(checkpoint), quantization="fp8")
 
@@ -61,7 +61,7 @@ def test_an_unrotated_checkpoint_stays_with_the_engine(driver, llama, scheme):
 
 
 def test_so_does_a_rotated_one_that_is_not_mxfp4(driver, llama, tmp_path):
-    checkpoint = llama.converted(scheme="w4a16", rotate=True, dialect="compressed-tensors")
+    checkpoint = llama.converted(scheme="w4a16", rotate=True, format_name="compressed-tensors")
     with edited_copy(checkpoint, tmp_path / "int4") as (config, _):
         config["format"] = config["config_groups"]["group_0"]["format"] = "pack-quantized"
         config["config_groups"]["group_0"]["weights"] |= {"type": "int", "scale_dtype": None}

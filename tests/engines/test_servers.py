@@ -16,7 +16,7 @@ import torch
 from transformers import AutoTokenizer
 
 from mxfp4_linear import load_model
-from mxfp4_linear.weights.checkpoints.convert import convert
+from mxfp4_linear.convert import convert
 from tests.engines import models
 
 FLAG = ("--quantization", "mxfp4_linear")

@@ -32,9 +32,11 @@ def test_the_names_that_we_reach_into_are_still_there():
     assert list(signature(internals.slots_of).parameters) == ["self", "param", "expert_id"]
 
 
-@pytest.mark.parametrize("dialect", ["quark", "compressed-tensors", None])
-def test_our_name_is_accepted_on_rocm(llama, monkeypatch, dialect):
-    checkpoint = llama.converted(scheme="w4a4", dialect=dialect) if dialect else llama.source
+@pytest.mark.parametrize("format_name", ["quark", "compressed-tensors", None])
+def test_our_name_is_accepted_on_rocm(llama, monkeypatch, format_name):
+    checkpoint = (
+        llama.converted(scheme="w4a4", format_name=format_name) if format_name else llama.source
+    )
     monkeypatch.setattr(model_config, "is_hip", lambda: True)
     config = model_config.ModelConfig(str(checkpoint), quantization="mxfp4_linear")
     assert config.quantization == "mxfp4_linear"
@@ -94,7 +96,7 @@ def test_sglangs_own_experts_are_refused_if_their_weights_never_arrive(qwen_moe,
     """Qwen3-MoE's loader seeks compressed-tensors' names, which SGLang's method does not use."""
     monkeypatch.setenv("MXFP4_LINEAR_EXPERTS", "engine")
     monkeypatch.setattr(Mxfp4MoEMethod, "process_weights_after_loading", Mock())
-    checkpoint = qwen_moe.converted(scheme="w4a16", dialect="compressed-tensors")
+    checkpoint = qwen_moe.converted(scheme="w4a16", format_name="compressed-tensors")
     message = "mlp.experts: no weights were loaded for 4 of its 4 experts"
     with pytest.raises(ValueError, match=message), running(checkpoint):
         pass
@@ -262,9 +264,9 @@ def test_fp8_layers_and_the_kv_cache_stay_with_sglang(monkeypatch):
         models.assert_same_layers(engine, load_model(checkpoint))
 
 
-@pytest.mark.parametrize("dialect", ["quark", "compressed-tensors", "auto-round"])
-def test_mxfp8_layers_which_sglang_refuses_are_served_once_decoded(llama, tmp_path, dialect):
-    checkpoint = models.mixed_with_mxfp8(llama, dialect, tmp_path / "mixed")
+@pytest.mark.parametrize("format_name", ["quark", "compressed-tensors", "auto-round"])
+def test_mxfp8_layers_which_sglang_refuses_are_served_once_decoded(llama, tmp_path, format_name):
+    checkpoint = models.mixed_with_mxfp8(llama, format_name, tmp_path / "mixed")
     with pytest.raises(NotImplementedError, match=r"mxfp8|fp8_e4m3"), running(checkpoint):
         pass
     load_model(checkpoint).save_pretrained(tmp_path / "decoded")

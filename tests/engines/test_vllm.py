@@ -27,11 +27,11 @@ from vllm.model_executor.models.utils import WeightsMapper
 from vllm.platforms import PlatformEnum, current_platform
 
 from mxfp4_linear import dequantize, load_model
+from mxfp4_linear.checkpoints.formats.rotation import sylvester_matrix
 from mxfp4_linear.format import rotate_blocks, round_activations
 from mxfp4_linear.integrations.vllm import internals, method
 from mxfp4_linear.integrations.vllm.linear import MXFP4LinearKernel
 from mxfp4_linear.operation import SCHEMES, Scheme
-from mxfp4_linear.weights.checkpoints.dialects.rotation import sylvester_matrix
 from tests.checkpoints.helpers import CHECKPOINTS, ROOT, add_tokenizer
 from tests.engines import models
 from tests.engines.models import PROMPTS, assert_serves, divergence, edited_copy, served_layers
@@ -78,11 +78,13 @@ def test_the_names_that_we_reach_into_are_still_there():
         assert isinstance(registry.init_mxfp4_linear_kernel(), PlainKernel)
 
 
-@pytest.mark.parametrize("dialect", ["quark", "compressed-tensors", None])
+@pytest.mark.parametrize("format_name", ["quark", "compressed-tensors", None])
 def test_our_kernel_is_chosen_ahead_of_the_built_in_ones_on_rocm_and_cuda(
-    llama, monkeypatch, dialect
+    llama, monkeypatch, format_name
 ):
-    checkpoint = llama.converted(scheme="w4a4", dialect=dialect) if dialect else llama.source
+    checkpoint = (
+        llama.converted(scheme="w4a4", format_name=format_name) if format_name else llama.source
+    )
     with running(checkpoint) as engine:
         for platform in (PlatformEnum.ROCM, PlatformEnum.CUDA):
             built_in = list(registry._POSSIBLE_MXFP4_KERNELS[platform])
@@ -110,10 +112,11 @@ def test_vllm_may_be_told_to_use_its_own_kernel(llama, built_in_kernel, logged, 
 
 
 @pytest.mark.parametrize(
-    ("dialect", "scheme"), [("quark", "w4a16"), ("quark", "w4a4"), ("compressed-tensors", "w4a4")]
+    ("format_name", "scheme"),
+    [("quark", "w4a16"), ("quark", "w4a4"), ("compressed-tensors", "w4a4")],
 )
-def test_stock_vllm_loads_what_convert_writes(llama, built_in_kernel, dialect, scheme):
-    checkpoint = llama.converted(scheme=scheme, dialect=dialect)
+def test_stock_vllm_loads_what_convert_writes(llama, built_in_kernel, format_name, scheme):
+    checkpoint = llama.converted(scheme=scheme, format_name=format_name)
     strict = {"enable_weights_track": True}
     with running(checkpoint, quantization=None, model_loader_extra_config=strict) as engine:
         assert type(engine.llm.llm_engine.vllm_config.quant_config).__module__.startswith("vllm.")
@@ -124,10 +127,10 @@ def test_stock_vllm_loads_what_convert_writes(llama, built_in_kernel, dialect, s
     )
 
 
-@pytest.mark.parametrize("dialect", ["quark", "compressed-tensors"])
-def test_stock_vllm_reads_a_rotation_in_its_own_formats(llama, built_in_kernel, dialect):
+@pytest.mark.parametrize("format_name", ["quark", "compressed-tensors"])
+def test_stock_vllm_reads_a_rotation_in_its_own_formats(llama, built_in_kernel, format_name):
     unbiased = {"ignore": ["self_attn"]}
-    checkpoint = llama.converted(scheme="w4a4", rotate=True, dialect=dialect, **unbiased)
+    checkpoint = llama.converted(scheme="w4a4", rotate=True, format_name=format_name, **unbiased)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(method, "needs_us", lambda *_: False)
         rotate = lambda x, inplace: rotate_blocks(x).to(x.dtype)  # noqa: E731
@@ -148,11 +151,11 @@ def test_fp8_layers_stay_with_vllm(name):
         assert_serves(engine, checkpoint)
 
 
-@pytest.mark.parametrize("dialect", ["quark", "compressed-tensors", "auto-round"])
-def test_mxfp8_layers_stay_with_vllm(llama, monkeypatch, tmp_path, dialect):
+@pytest.mark.parametrize("format_name", ["quark", "compressed-tensors", "auto-round"])
+def test_mxfp8_layers_stay_with_vllm(llama, monkeypatch, tmp_path, format_name):
     emulation = [registry.EmulationMxfp8LinearKernel]  # vLLM offers it on GPUs alone
     monkeypatch.setitem(registry._POSSIBLE_MXFP8_KERNELS, PlatformEnum.CPU, emulation)
-    checkpoint = models.mixed_with_mxfp8(llama, dialect, tmp_path / "mixed")
+    checkpoint = models.mixed_with_mxfp8(llama, format_name, tmp_path / "mixed")
     with running(checkpoint) as engine:
         assert not [name for name in served_layers(engine) if "o_proj" in name]
         assert_serves(engine, checkpoint)
@@ -180,7 +183,7 @@ def test_the_kv_cache_scales_stay_with_vllm():
 
 
 def test_a_quark_rotation_of_another_width_is_vllms_to_apply(llama, tmp_path):
-    checkpoint = llama.converted(scheme="w4a16", rotate=True, dialect="quark")
+    checkpoint = llama.converted(scheme="w4a16", rotate=True, format_name="quark")
     wide = torch.kron(torch.tensor([[1.0, 1], [1, -1]]), sylvester_matrix())
     for name, matrix in {"wide": wide, "bare": None}.items():
         with edited_copy(checkpoint, tmp_path / name) as (config, tensors):
@@ -208,7 +211,7 @@ def test_a_quark_rotation_of_another_width_is_vllms_to_apply(llama, tmp_path):
 )
 def test_on_rocm_w4a8_is_not_left_to_run_as_w4a4(llama, monkeypatch, scheme, flag, taken_by):
     monkeypatch.setattr(method, "current_platform", Mock(**{"is_rocm.return_value": True}))
-    checkpoint = llama.converted(scheme=scheme, dialect="compressed-tensors")
+    checkpoint = llama.converted(scheme=scheme, format_name="compressed-tensors")
     assert ModelConfig(str(checkpoint), quantization=flag).quantization == taken_by
 
 
@@ -338,7 +341,7 @@ def test_float_experts_that_vllm_cannot_quantize_here_are_announced(deepseek, lo
 
 @pytest.mark.parametrize("rotate", [False, True])
 def test_latent_attention_recovers_the_weight_that_it_folds(deepseek, moe_without_kernels, rotate):
-    checkpoint = deepseek.converted(scheme="w4a4", dialect="compressed-tensors", rotate=rotate)
+    checkpoint = deepseek.converted(scheme="w4a4", format_name="compressed-tensors", rotate=rotate)
     with running(checkpoint) as engine:
         layer = engine.model.model.layers[1].self_attn.kv_b_proj
         found = get_and_maybe_dequant_weights(layer, torch.bfloat16).float()

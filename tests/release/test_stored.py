@@ -19,8 +19,8 @@ from mxfp4_linear import (
     load_model,
     quantize_model,
 )
+from mxfp4_linear.checkpoints.inspection import inspect
 from mxfp4_linear.migrate import mark_rotated
-from mxfp4_linear.weights.checkpoints.inspection import inspect
 from tests.release import stored
 from tests.release.stored import FIRST, INPUT, SECOND, opened, output_of
 from tests.release.writing import float_model
@@ -157,3 +157,10 @@ def test_an_exported_graphs_call_of_the_op_still_runs():
     layer = unpickled(FIRST / "layer-w4a4")
     y = torch.ops.mxfp4_linear.linear(INPUT, layer.bias, *layer.packed_weight[:6], "w4a4", False)
     assert torch.equal(y, layer(INPUT))
+
+
+def test_a_state_with_layers_that_now_stay_in_float_opens_once_they_are_opted_in():
+    model = float_model("qwen2-moe")
+    quantize_model(model, scheme_for={"shared_expert_gate": "w4a8"})
+    blanked(model).load_state_dict(state_of(SECOND / "swapped-qwen2-moe"))
+    assert_gives(model, SECOND / "swapped-qwen2-moe")

@@ -77,7 +77,7 @@ def write_modules():
 
 
 def write_models():
-    for name in ("dense", "phi3", "llama4", "mixtral"):
+    for name in ("dense", "phi3", "llama4", "qwen2-moe", "mixtral"):
         model = float_model(name)
         ignore = ["lm_head", *["experts.1"] * (name == "mixtral")]  # so that they run in a loop
         save("report", quantize_model(model, "w4a8", ignore))

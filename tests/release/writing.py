@@ -27,6 +27,11 @@ SOURCES = {
     "dense": ("LlamaForCausalLM", {"attention_bias": True}),
     "qwen3-moe": ("Qwen3MoeForCausalLM", ROUTED | {"num_experts": 3, "moe_intermediate_size": 32}),
     "mixtral": ("MixtralForCausalLM", ROUTED | {"num_local_experts": 3}),
+    "qwen2-moe": (
+        "Qwen2MoeForCausalLM",
+        ROUTED
+        | {"num_experts": 3, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+    ),
     "phi3": ("Phi3ForCausalLM", {}),
     "gpt-oss": ("GptOssForCausalLM", ROUTED | {"num_local_experts": 2}),
     "llama4": (

@@ -14,9 +14,9 @@ from mxfp4_linear.calibration.data.files import (
     using_datasets,
 )
 from mxfp4_linear.calibration.data.records import Document, documents_of
+from mxfp4_linear.checkpoints.files.hub import local_path
 from mxfp4_linear.errors import MXFP4Error, naming
-from mxfp4_linear.weights.checkpoints.hub import local_path
-from mxfp4_linear.weights.models.names import summarize
+from mxfp4_linear.recipe.names import summarize
 
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<subset>.+))?", re.ASCII)
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|(dataset_(infos?|dict)|state)\.json")

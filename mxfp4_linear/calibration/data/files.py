@@ -28,8 +28,8 @@ from mxfp4_linear.calibration.data.records import (
     is_one_record,
     passages,
 )
+from mxfp4_linear.checkpoints.files.tensor_files import reading, refuse_lfs_pointer
 from mxfp4_linear.errors import MXFP4Error
-from mxfp4_linear.weights.checkpoints.tensor_files import reading, refuse_lfs_pointer
 
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _JSON, _TABLES, _COLUMNAR = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet", ".arrow")

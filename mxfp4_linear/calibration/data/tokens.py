@@ -17,10 +17,10 @@ import transformers
 
 from mxfp4_linear.calibration.data.corpus import Corpus
 from mxfp4_linear.calibration.data.records import Chat, Document, Ids
+from mxfp4_linear.checkpoints.files.checkpoint import Checkpoint
+from mxfp4_linear.checkpoints.files.side_files import copy_side_files
 from mxfp4_linear.errors import MXFP4Error, naming
-from mxfp4_linear.integrations.transformers.loading import model_config
-from mxfp4_linear.weights.checkpoints.checkpoint import Checkpoint
-from mxfp4_linear.weights.checkpoints.side_files import copy_side_files
+from mxfp4_linear.model.loader.loading import model_config
 
 _MAX_SCANNED, _MAX_DOWNLOADED = 1 << 30, 1 << 27  # characters, from which passages are drawn
 _MAX_CHARACTERS_PER_TOKEN = 64  # on average over all the text that is used

@@ -69,7 +69,7 @@ def needs_us(config: Mapping[str, Any], flag: str | None) -> bool:
 
 def read_if_mxfp4(config: Mapping[str, Any]) -> Any:
     """Return a `Quantization`, or None for a checkpoint that is not ours to run."""
-    from mxfp4_linear.weights.checkpoints.dialects import read_quantization
+    from mxfp4_linear.checkpoints.formats import read_quantization
 
     try:
         stated = read_quantization(config)

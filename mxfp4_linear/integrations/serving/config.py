@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 
+from mxfp4_linear.checkpoints.formats.description import BY_TOKEN_NOTE
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import BLOCK_SIZE, FLOAT_DTYPES
 from mxfp4_linear.integrations.serving import METHOD_NAME, EngineLogger, load_check
@@ -24,8 +25,7 @@ from mxfp4_linear.integrations.serving.settings import (
     warn_of_departure,
 )
 from mxfp4_linear.operation import DEFAULT_SCHEME, W4A4, W4A8, W4A16, Scheme, scheme_named
-from mxfp4_linear.weights.checkpoints.dialects.description import BY_TOKEN_NOTE
-from mxfp4_linear.weights.models.architectures import FLOAT_STACKS, NUMBERED_PROJECTIONS
+from mxfp4_linear.recipe.architectures import FLOAT_STACKS, NUMBERED_PROJECTIONS
 
 # Stands for a layer where an engine matches a config's patterns with its class.
 ANY_LINEAR = torch.nn.Linear(1, 1, device="meta")

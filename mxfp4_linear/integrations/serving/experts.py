@@ -25,7 +25,7 @@ from mxfp4_linear.kernels.dispatch import execute, planning
 from mxfp4_linear.kernels.dispatch.warmup import CallSettings, prepare_all
 from mxfp4_linear.kernels.problem import TOKEN_BUCKETS, Problem, Routing
 from mxfp4_linear.operation import Activation, Operation
-from mxfp4_linear.weights.models.expert_activation import experts_activation
+from mxfp4_linear.recipe.expert_activation import experts_activation
 from mxfp4_linear.weights.packed import PackedWeight
 from mxfp4_linear.weights.packed_experts import PackedExperts
 

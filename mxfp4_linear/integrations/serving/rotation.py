@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from mxfp4_linear.checkpoints.formats import Rotation, check_rotation_matrix
+from mxfp4_linear.checkpoints.formats.rotation import linear_patterns
 from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.format import BLOCK_SIZE
 from mxfp4_linear.integrations.serving import METHOD_NAME
 from mxfp4_linear.integrations.serving.linear import frozen
 from mxfp4_linear.integrations.serving.settings import USUAL_FUSIONS
-from mxfp4_linear.weights.checkpoints.dialects import Rotation, check_rotation_matrix
-from mxfp4_linear.weights.checkpoints.dialects.rotation import linear_patterns
-from mxfp4_linear.weights.models.architectures import NUMBERED_PROJECTIONS
+from mxfp4_linear.recipe.architectures import NUMBERED_PROJECTIONS
 
 Fusions = Mapping[str, list[str]]
 

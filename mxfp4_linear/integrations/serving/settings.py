@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from mxfp4_linear.checkpoints.formats import compressed_tensors, quark, read_quantization
+from mxfp4_linear.checkpoints.formats.description import KV_CACHE_NOTE
 from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.integrations.serving import METHOD_NAME, EngineLogger, unsupported_format
 from mxfp4_linear.operation import SCHEMES, Scheme, scheme_named
-from mxfp4_linear.weights.checkpoints.dialects import compressed_tensors, quark, read_quantization
-from mxfp4_linear.weights.checkpoints.dialects.description import KV_CACHE_NOTE
-from mxfp4_linear.weights.models.selection import default_skip_reason
+from mxfp4_linear.recipe.selection import default_skip_reason
 
 SCHEME_VARIABLE = "MXFP4_LINEAR_SCHEME"
 EXPERTS_VARIABLE = "MXFP4_LINEAR_EXPERTS"

@@ -27,6 +27,7 @@ from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
 from sglang.srt.utils import is_gfx95_supported
 from transformers import PreTrainedConfig
 
+from mxfp4_linear.checkpoints.formats import read_rotation
 from mxfp4_linear.format import BLOCK_SIZE
 from mxfp4_linear.integrations.serving import (
     DEEPSEEK_V4_FORMATS,
@@ -63,7 +64,6 @@ from mxfp4_linear.integrations.sglang.linear import (
     logger,
 )
 from mxfp4_linear.operation import W4A4, W4A8
-from mxfp4_linear.weights.checkpoints.dialects import read_rotation
 
 _METHOD_OF_LAYER = {
     latent_attention.LAYER_NAME: latent_attention.LatentExpansionMethod,

@@ -1,15 +1,3 @@
-"""Transformers: loading, quantizing while loading, saving, calibration and evaluation."""
+"""Transformers: quantizing while loading, reading checkpoints, and saving."""
 
-import importlib.util
-
-from mxfp4_linear.errors import MXFP4Error
-
-
-class MissingTransformersError(MXFP4Error, ImportError):
-    pass
-
-
-if importlib.util.find_spec("transformers") is None:
-    raise MissingTransformersError(
-        "this needs Transformers: pip install 'transformers>=5.17' accelerate"
-    )
+import mxfp4_linear.model.loader  # noqa: F401  # names the remedy if Transformers is missing

@@ -10,8 +10,7 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import save_file
 
-from mxfp4_linear.errors import MXFP4Error
-from mxfp4_linear.weights.checkpoints.checkpoint import (
+from mxfp4_linear.checkpoints.files.checkpoint import (
     CONFIG_FILE,
     INDEX_FILE,
     SMOOTHING_FILE,
@@ -20,13 +19,14 @@ from mxfp4_linear.weights.checkpoints.checkpoint import (
     read_json,
     weight_files,
 )
-from mxfp4_linear.weights.checkpoints.destination import write_json
-from mxfp4_linear.weights.checkpoints.output import Tensors
-from mxfp4_linear.weights.checkpoints.side_files import copy_side_files
-from mxfp4_linear.weights.checkpoints.stored import LayerTensors, QuantizedCheckpoint, StoredLayer
-from mxfp4_linear.weights.checkpoints.tensor_files import FileVersion
-from mxfp4_linear.weights.models.architectures import is_draft, stated_size
-from mxfp4_linear.weights.models.names import summarize
+from mxfp4_linear.checkpoints.files.destination import write_json
+from mxfp4_linear.checkpoints.files.side_files import copy_side_files
+from mxfp4_linear.checkpoints.files.tensor_files import FileVersion
+from mxfp4_linear.checkpoints.reader import LayerTensors, QuantizedCheckpoint, StoredLayer
+from mxfp4_linear.checkpoints.writer import Tensors
+from mxfp4_linear.errors import MXFP4Error
+from mxfp4_linear.recipe.architectures import is_draft, stated_size
+from mxfp4_linear.recipe.names import summarize
 
 _DRAFT_FILE = "model-mtp.safetensors"
 _CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", "k_proj.output_scale", "v_proj.output_scale")

@@ -10,31 +10,33 @@ from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
+from mxfp4_linear.checkpoints import smoothing_record
+from mxfp4_linear.checkpoints.files.update import staged_update
+from mxfp4_linear.checkpoints.formats import compressed_tensors
+from mxfp4_linear.checkpoints.reader import LayerTensors
+from mxfp4_linear.checkpoints.writer import Output, Tensors
 from mxfp4_linear.errors import MXFP4Error, naming
-from mxfp4_linear.integrations import experts
-from mxfp4_linear.integrations.linears import mxfp4_layers
-from mxfp4_linear.integrations.smoothed import factors_of, smoothed_modules
 from mxfp4_linear.integrations.transformers.leftovers import Drafts, Leftovers
-from mxfp4_linear.integrations.transformers.quantizer import (
-    MXFP4Config,
+from mxfp4_linear.model import expert_loop
+from mxfp4_linear.model.linears import mxfp4_layers
+from mxfp4_linear.model.loader.quantizer import (
+    LoadingConfig,
     MXFP4Quantizer,
     StoredConfig,
 )
-from mxfp4_linear.integrations.transformers.rearranging import Rows, reversed_converters, trace
-from mxfp4_linear.layer import MXFP4Linear
+from mxfp4_linear.model.loader.rearranging import Rows, reversed_converters, trace
+from mxfp4_linear.model.smoothed import factors_of, smoothed_modules
+from mxfp4_linear.nn.experts import MXFP4Experts
+from mxfp4_linear.nn.linear import MXFP4Linear
 from mxfp4_linear.operation import Operation, scheme_named
-from mxfp4_linear.weights.checkpoints import smoothing
-from mxfp4_linear.weights.checkpoints.dialects import compressed_tensors
-from mxfp4_linear.weights.checkpoints.output import Output, Tensors
-from mxfp4_linear.weights.checkpoints.stored import LayerTensors
-from mxfp4_linear.weights.checkpoints.update import staged_update
-from mxfp4_linear.weights.models.architectures import (
+from mxfp4_linear.recipe.architectures import (
     EXPERT_NAME,
     NUMBERED_PROJECTIONS,
     fused_name,
 )
-from mxfp4_linear.weights.models.names import summarize
-from mxfp4_linear.weights.models.selection import IGNORED, TOWER, is_head, is_tower
+from mxfp4_linear.recipe.expert_activation import experts_activation
+from mxfp4_linear.recipe.names import summarize
+from mxfp4_linear.recipe.selection import IGNORED, TOWER, is_head, is_tower
 
 # They describe the format that the model was loaded from.
 _STALE_SETTINGS = ("expert_dtype", "compression_config")
@@ -48,7 +50,7 @@ def write(save: Callable[..., None], model: Any, folder: Path, options: dict[str
             f"cannot save MXFP4 layers beside those of {type(model.hf_quantizer).__name__}; "
             "quantize the float model, or use `mxfp4-linear convert`"
         )
-    leftovers, quantizer = Leftovers.of(model), MXFP4Quantizer(MXFP4Config())
+    leftovers, quantizer = Leftovers.of(model), MXFP4Quantizer(LoadingConfig())
     quantizer.state, drafts, described = export(model, options.get("state_dict"), leftovers.drafts)
     config = copy.deepcopy(model.config)  # another model may share it
     config.quantization_config = StoredConfig(described)
@@ -58,7 +60,7 @@ def write(save: Callable[..., None], model: Any, folder: Path, options: dict[str
         if any(map(is_head, mxfp4_layers(model))):
             part.tie_word_embeddings = False
     if smoothed_modules(model):
-        setattr(config, smoothing.RECORD, smoothing.marked_as_smoothed(vars(config)))
+        setattr(config, smoothing_record.RECORD, smoothing_record.marked_as_smoothed(vars(config)))
     try:
         vars(model).update(config=config, hf_quantizer=quantizer)
         with staged_update(folder, leftovers.stale_files(folder)) as stage:
@@ -66,12 +68,12 @@ def write(save: Callable[..., None], model: Any, folder: Path, options: dict[str
             if any(stage.iterdir()):  # or else another rank writes
                 leftovers.add_to(stage, folder, drafts)
                 if factors := factors_of(model):
-                    smoothing.write_factors(stage, factors)
+                    smoothing_record.write_factors(stage, factors)
     finally:
         vars(model).update(held)
 
 
-def _dialect_to_keep(model: Any) -> str | None:
+def _format_to_keep(model: Any) -> str | None:
     """Quark's is the default where it suits, and a rotation is safe only in our own."""
     quantizer = getattr(model, "hf_quantizer", None)
     was = quantizer and quantizer.quantization_config.to_dict()["quant_method"]
@@ -102,7 +104,7 @@ def export(
         name: TOWER if towers_are_float and is_tower(name) else IGNORED
         for name in (*names.of_float_layers(floats), *floats, *drafts.float_layers)
     }
-    output = Output(operations, skipped, model.config.to_dict(), _dialect_to_keep(model))
+    output = Output(operations, skipped, model.config.to_dict(), _format_to_keep(model))
     whole_blocks = {fused_name(name) for name in layers if output.is_interleaved(name)}
     if parted := [path for path in floats if fused_name(path) in whole_blocks]:
         raise MXFP4Error(
@@ -119,7 +121,12 @@ def _take_out_layers(model: Any, given: Tensors | None) -> tuple[Tensors, dict[s
     live = mxfp4_layers(model)
     state: Tensors = {}
     own: dict[str, Tensors] = {path: {} for path in live}
-    for key, tensor in (model.state_dict() if given is None else given).items():
+    whole = dict(model.state_dict() if given is None else given)
+    for path, block in model.named_modules():
+        if isinstance(block, MXFP4Experts) and block.gating is None:  # it was put there by hand
+            with naming(f"cannot save {path}"):
+                _unstack_state(whole, path, block, model.config.get_text_config().to_dict())
+    for key, tensor in whole.items():
         path, _, member = key.rpartition(".")
         if path in own and (member != "bias" or EXPERT_NAME.fullmatch(path)):
             own[path][member] = tensor
@@ -128,6 +135,20 @@ def _take_out_layers(model: Any, given: Tensors | None) -> tuple[Tensors, dict[s
     for path, layer in live.items() if given is not None else ():
         _check_given(layer, path, own[path])
     return state, {path: _layer_tensors(live[path], own[path]) for path in live}
+
+
+def _unstack_state(state: Tensors, path: str, block: MXFP4Experts, config: dict[str, Any]) -> None:
+    """Checkpoints hold experts one by one, and leave their activation to the config."""
+    if not EXPERT_NAME.fullmatch(f"{path}.0.up_proj"):
+        raise MXFP4Error("loaders seek a block under the name `experts`; save the state_dict()")
+    stated = experts_activation(config, path, block.operation.gated)
+    if block.operation.activation != stated or block.operation.weighs_input:
+        raise MXFP4Error(f"the config would load it with {stated}, and without weighs_input")
+    own = {key: state.pop(key) for key in list(state) if key.startswith(f"{path}.")}
+    twin = copy.deepcopy(block)
+    twin.load_state_dict({key.removeprefix(f"{path}."): tensor for key, tensor in own.items()})
+    for name, layer in twin.hidden_projections():
+        state |= layer.state_dict(prefix=f"{path}.{name}.")
 
 
 def _check_given(layer: MXFP4Linear, path: str, state: Tensors) -> None:
@@ -188,7 +209,7 @@ def _stored_layers(model: Any, layers: dict[str, LayerTensors]) -> dict[str, Row
 def _is_float_layer(module: nn.Module) -> bool:
     weight = module._parameters.get("weight")
     is_matrix = weight is not None and weight.ndim == 2 and not isinstance(module, nn.Embedding)
-    return is_matrix or experts.is_stacked(module)
+    return is_matrix or expert_loop.is_stacked(module)
 
 
 class _CheckpointNames:

@@ -23,6 +23,7 @@ from vllm.model_executor.layers.quantization.quark.quark import QuarkConfig, Qua
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 from vllm.model_executor.models.utils import WeightsMapper
 
+from mxfp4_linear.checkpoints.formats import read_rotation
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import BLOCK_SIZE
 from mxfp4_linear.integrations.serving import DEEPSEEK_V4_FORMATS, GPT_OSS_FORMATS, METHOD_NAME
@@ -49,8 +50,7 @@ from mxfp4_linear.integrations.vllm.experts import MXFP4ExpertsMethod, describe_
 from mxfp4_linear.integrations.vllm.linear import MXFP4CheckpointScheme, logger
 from mxfp4_linear.integrations.vllm.online import OnlineConfig
 from mxfp4_linear.operation import W4A4, W4A8, W4A16
-from mxfp4_linear.weights.checkpoints.dialects import read_rotation
-from mxfp4_linear.weights.models.architectures import EXPERT_NAME
+from mxfp4_linear.recipe.architectures import EXPERT_NAME
 
 __all__ = ["OnlineConfig", "checkpoint_config"]
 

@@ -6,6 +6,9 @@ from typer.testing import CliRunner
 
 from mxfp4_linear import MXFP4Linear
 from mxfp4_linear.bench import tuner
+from mxfp4_linear.checkpoints import served_shapes
+from mxfp4_linear.checkpoints.files.checkpoint import Checkpoint
+from mxfp4_linear.checkpoints.reader import QuantizedCheckpoint
 from mxfp4_linear.cli import build_app
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.kernels import hip, reference, triton
@@ -15,9 +18,6 @@ from mxfp4_linear.kernels.hardware import CPU, MI355X
 from mxfp4_linear.kernels.problem import Problem, Routing
 from mxfp4_linear.kernels.runtime import timing
 from mxfp4_linear.operation import ACTIVATIONS, W4A4, Operation
-from mxfp4_linear.weights.checkpoints import served_shapes
-from mxfp4_linear.weights.checkpoints.checkpoint import Checkpoint
-from mxfp4_linear.weights.checkpoints.stored import QuantizedCheckpoint
 from tests import oracle
 
 CHECKPOINTS = Path(__file__).parents[2] / "data/checkpoints"

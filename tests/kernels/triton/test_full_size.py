@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from mxfp4_linear import MXFP4Linear, load_model
+from mxfp4_linear.convert import convert
 from mxfp4_linear.kernels.hardware import MI300X, MI355X
 from mxfp4_linear.operation import SCHEMES
-from mxfp4_linear.weights.checkpoints.convert import convert
 from tests import oracle
 from tests.checkpoints.helpers import SMOLLM2, mxfp4_layers
 from tests.emulator import emulate

@@ -13,8 +13,8 @@ from mxfp4_linear.kernels.dispatch import execute
 from mxfp4_linear.kernels.hardware import MI355X
 from mxfp4_linear.kernels.runtime import workspace
 from mxfp4_linear.kernels.triton import plans
+from mxfp4_linear.nn.base import warm_up
 from mxfp4_linear.operation import SCHEMES, W4A16, Operation
-from mxfp4_linear.packed_module import warm_up
 from mxfp4_linear.weights.packed import PackedWeight, buffer_shapes
 from tests import oracle
 from tests.emulator import MissingWait, OutOfBounds, StaleRead, emulate

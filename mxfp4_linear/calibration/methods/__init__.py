@@ -1,0 +1,1 @@
+"""What calibration computes, apart from when it runs."""

@@ -1,0 +1,1 @@
+"""Checkpoints on disk: their files and formats, the converter, and inspection."""

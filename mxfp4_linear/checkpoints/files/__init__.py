@@ -1,0 +1,1 @@
+"""A checkpoint's files: finding, reading, copying and writing them."""

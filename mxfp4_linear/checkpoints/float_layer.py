@@ -1,0 +1,80 @@
+"""A weight on disk that is read as floats, whether it is stored so or has to be decoded."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from mxfp4_linear.checkpoints.encodings import Encoding
+from mxfp4_linear.checkpoints.files.tensor_files import StoredTensor, row_ranges
+from mxfp4_linear.errors import MXFP4Error, naming
+from mxfp4_linear.format import FLOAT_DTYPES
+
+
+@dataclass(frozen=True)
+class FloatLayer:
+    """An `[N, K]` weight."""
+
+    name: str
+    stored: StoredTensor
+    encoding: Encoding | None = None
+    bias: StoredTensor | None = None
+    transposed: bool = False  # stored as [K, N]
+    outputs: range | None = None  # set where the stored matrix also holds another layer's
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        n, k = self._stored_shape[:: -1 if self.transposed else 1]
+        return n if self.outputs is None else len(self.outputs), k
+
+    @property
+    def tensor_names(self) -> set[str]:
+        """The checkpoint's tensors that hold it, the bias included."""
+        tensors = [*(self.encoding.tensors if self.encoding else [self.stored]), self.bias]
+        return {tensor.name for tensor in tensors if tensor}
+
+    def slices(self, device: torch.device | str = "cpu") -> Iterator[torch.Tensor]:
+        """Yield the rows from the top, a few megabytes at a time, checked to be finite."""
+        with naming(self.stored.name):
+            outputs = self.outputs or range(self.shape[0])
+            if self.transposed or outputs.step > 1:
+                whole = self._rows(0, self._stored_shape[0], device)
+                rows = whole.T if self.transposed else whole
+                yield rows[outputs.start : outputs.stop : outputs.step].contiguous()
+                return
+            item_bytes = torch.float32.itemsize if self.encoding else self.stored.dtype.itemsize
+            for start, stop in row_ranges(len(outputs), self.shape[1] * item_bytes):
+                yield self._rows(outputs.start + start, outputs.start + stop, device)
+
+    def read(self, device: torch.device | str = "cpu") -> torch.Tensor:
+        return torch.cat(list(self.slices(device)))
+
+    @property
+    def _stored_shape(self) -> tuple[int, ...]:
+        return self.encoding.shape if self.encoding else self.stored.shape
+
+    def _rows(self, start: int, stop: int, device: torch.device | str) -> torch.Tensor:
+        if self.encoding:
+            return check_finite(self.encoding.decode(start, stop, device), start)
+        return check_finite(self.stored.rows(start, stop).read().to(device), start)
+
+
+def checked_slices(tensor: StoredTensor) -> Iterator[torch.Tensor]:
+    # Scalars are let through: some models keep infinite clipping bounds in them.
+    if not tensor.shape:
+        yield tensor.read()
+        return
+    for start, stop in row_ranges(tensor.shape[0], tensor.row_bytes):
+        yield check_finite(tensor.rows(start, stop).read(), start)
+
+
+def check_finite(values: torch.Tensor, first_row: int = 0) -> torch.Tensor:
+    # A sum is the quickest pass that a NaN or an Inf cannot slip through. It can also overflow.
+    if values.dtype in FLOAT_DTYPES and not values.sum().isfinite() and not values.isfinite().all():
+        values = torch.atleast_1d(values)
+        row, *rest = (~values.isfinite()).nonzero()[0].tolist()
+        raise MXFP4Error(
+            f"non-finite value {values[(row, *rest)].item()} at {[first_row + row, *rest]}; "
+            "repair the source weights"
+        )
+    return values

@@ -1,0 +1,161 @@
+"""The layers of a checkpoint to quantize, found from names and shapes, without model code."""
+
+from collections.abc import Iterator
+
+from mxfp4_linear.checkpoints.encodings import RUNTIME_SCALE_NAMES, fp8
+from mxfp4_linear.checkpoints.files import limits
+from mxfp4_linear.checkpoints.files.checkpoint import CONFIG_FILE, Checkpoint
+from mxfp4_linear.checkpoints.float_layer import FloatLayer
+from mxfp4_linear.checkpoints.formats import read_quantization
+from mxfp4_linear.checkpoints.members import halves
+from mxfp4_linear.checkpoints.reader import QuantizedCheckpoint, StoredLayer
+from mxfp4_linear.errors import MXFP4Error, naming
+from mxfp4_linear.format import FLOAT_DTYPES
+from mxfp4_linear.recipe.architectures import FLOAT_STACKS, experts_form, is_conv1d_weight
+from mxfp4_linear.recipe.selection import HEAD, is_head, is_lookup_table
+
+_ORIGINAL = "start from its bf16, fp16, fp32, FP8, MXFP8 or INT4 release"
+
+
+class Source:
+    """A checkpoint's 2-D weights as `layers`, by the names they will be saved as.
+
+    Those that are already MXFP4 are also in `packed`.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        with naming(str(checkpoint.folder / CONFIG_FILE)):
+            _check_config(checkpoint)
+        self._stored = QuantizedCheckpoint(checkpoint)
+        self.layers: dict[str, FloatLayer] = {}
+        self.packed: dict[str, StoredLayer] = {}
+        quantized = set(self._stored.names)
+        for name, members in self._stored.members.items():
+            unstacked = [
+                layer for tensor in members.values() for layer in self._unstack(tensor.name)
+            ]
+            if unstacked:
+                self.layers |= {layer.name: layer for layer in unstacked}
+            elif name in quantized:
+                self.layers[name] = self._quantized_layer(name)
+            elif (
+                (weight := members.get("weight")) and len(weight.shape) == 2 and weight.spec.nbytes
+            ):
+                transposed = is_conv1d_weight(name, checkpoint.text_config)
+                self.layers[name] = FloatLayer(name, weight, None, members.get("bias"), transposed)
+        self._check_dtypes()
+
+    def runtime_scales(self) -> list[str]:
+        """The tensors that serve only the source's quantization, and so are dropped with it."""
+        is_quantized = self._stored.names or self._stored.quantization
+        endings = tuple(f"{start}{n}" for n in RUNTIME_SCALE_NAMES for start in (".", "_proj_"))
+        return [name for name in self.checkpoint.tensors if is_quantized and name.endswith(endings)]
+
+    def tied_head(self) -> FloatLayer | None:
+        """The output head of a model that stores only the embedding which it is tied to."""
+        tables = [name for name in self.layers if is_lookup_table(name) and "wpe" not in name]
+        names = self.checkpoint.config.get("architectures")
+        generates = any(kind in str(names) for kind in ("CausalLM", "LMHead", "ConditionalGen"))
+        if any(map(is_head, self.layers)) or len(tables) != 1 or not generates:
+            return None
+        parts, table = tables[0].split("."), self.layers[tables[0]]
+        outer = parts[:-2] if parts[-2:-1] == ["model"] else []
+        return FloatLayer(".".join([*outer, HEAD]), table.stored, table.encoding)
+
+    def _check_dtypes(self) -> None:
+        for layer in self.layers.values():
+            if not layer.encoding and layer.stored.dtype not in FLOAT_DTYPES:
+                raise MXFP4Error(
+                    f"{layer.stored.name}: {layer.stored.dtype} cannot be converted; "
+                    "save the model in float32, or if it is already quantized, " + _ORIGINAL
+                )
+        # Copied as it is, FP8 would lose the config that says how it is scaled.
+        decoded = {name for layer in self.layers.values() for name in layer.tensor_names}
+        for name, tensor in self.checkpoint.tensors.items():
+            is_scaled = self._stored.quantization or f"{name}_scale" in self.checkpoint.tensors
+            if tensor.dtype in fp8.DTYPES and is_scaled and name not in decoded:
+                raise MXFP4Error(
+                    f"{name}: FP8 of shape {list(tensor.shape)} cannot be converted, as only "
+                    "layers and experts can; start from the model's bf16 release"
+                )
+
+    def _quantized_layer(self, name: str) -> FloatLayer:
+        members = self._stored.members[name]
+        weight = members.get("weight")
+        if not self._stored.quantization and not (weight and weight.dtype in fp8.DTYPES):
+            raise MXFP4Error(
+                f"{name}: already quantized, in a way that no config describes; {_ORIGINAL}"
+            )
+        layer = self._stored.layer(name)
+        if is_conv1d_weight(name, self.checkpoint.text_config) and isinstance(layer, FloatLayer):
+            raise MXFP4Error(f"{name}: quantized Conv1D weights cannot be converted")
+        if isinstance(layer, FloatLayer):
+            return layer
+        self.packed[name] = layer
+        return FloatLayer(name, layer.encoding.codes, layer.encoding, layer.bias)
+
+    def _unstack(self, tensor_name: str) -> Iterator[FloatLayer]:
+        """Split a block's 3-D tensors into a layer for each expert and projection.
+
+        That is the form in which engines load quantized experts.
+        """
+        stacks = next((s for s in FLOAT_STACKS if tensor_name.endswith(s.gate_up)), None)
+        if stacks is None:
+            return
+        tensors, parent = self.checkpoint.tensors, tensor_name.removesuffix(stacks.gate_up)
+        gate_up, down = tensors[tensor_name], tensors.get(parent + stacks.down)
+        interleaved = experts_form(self.checkpoint.text_config).interleaved
+        # Engines load the biases of gpt-oss's experts, and of no others.
+        if not (down and down.spec.nbytes) or (
+            f"{tensor_name}_bias" in tensors and not interleaved
+        ):
+            return
+        match gate_up.shape, down.shape:
+            case (count, rows, columns), shape if shape == (count, columns, rows / 2):
+                hidden, inner, transposed = columns, rows // 2, False
+            case (count, rows, columns), shape if shape == (count, columns / 2, rows):
+                hidden, inner, transposed = rows, columns // 2, True
+            case _:
+                return
+        with naming(tensor_name):
+            limits.check_experts(count)
+        parts = {p: (gate_up, rows) for p, rows in halves(2 * inner, interleaved).items()}
+        for index in range(count):
+            for projection, (stack, outputs) in (
+                parts | {"down_proj": (down, range(hidden))}
+            ).items():
+                name = f"{parent}{stacks.experts}.{index}.{projection}"
+                with naming(stack.name):
+                    yield self._expert(name, stack.name, index, outputs, transposed)
+
+    def _expert(
+        self, name: str, stack_name: str, index: int, outputs: range, transposed: bool
+    ) -> FloatLayer:
+        tensors = self.checkpoint.tensors
+        stack, bias, encoding = tensors[stack_name], tensors.get(f"{stack_name}_bias"), None
+        if bias:
+            if bias.shape != (stack.shape[0], stack.shape[2 if transposed else 1]):
+                raise MXFP4Error(f"its bias has shape {list(bias.shape)}, which does not fit it")
+            bias = bias.item(index).rows(outputs.start, outputs.stop, outputs.step)
+        if stack.dtype in fp8.DTYPES:
+            spellings = (f"{stack_name}_{end}" for end in ("scale_inv", "scale", "weight_scale"))
+            scales = next(filter(None, map(tensors.get, spellings)), None)
+            if scales and scales.shape[:1] == stack.shape[:1]:
+                scales = scales.item(index)
+            blocks = self._stored.declared_blocks(name)
+            blocks = [
+                (columns, rows) if transposed else (rows, columns) for rows, columns in blocks
+            ]
+            encoding = fp8.Fp8.of(stack.item(index), scales, blocks)
+        return FloatLayer(name, stack.item(index), encoding, bias, transposed, outputs)
+
+
+def _check_config(checkpoint: Checkpoint) -> None:
+    if not (config := checkpoint.quantization_config):
+        return
+    try:
+        if read_quantization(config).rotation:
+            raise MXFP4Error("its weights are rotated")
+    except MXFP4Error as error:
+        raise MXFP4Error(f"the model is already quantized ({error}); {_ORIGINAL}") from None

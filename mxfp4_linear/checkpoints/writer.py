@@ -1,0 +1,158 @@
+"""How quantized layers are written: their tensors, and the config that describes them."""
+
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from mxfp4_linear.checkpoints.files.checkpoint import text_config
+from mxfp4_linear.checkpoints.formats import WRITERS, compressed_tensors, own, quark
+from mxfp4_linear.checkpoints.formats.description import Contents
+from mxfp4_linear.checkpoints.formats.rotation import sylvester_matrix
+from mxfp4_linear.errors import MXFP4Error
+from mxfp4_linear.operation import Operation, scheme_named
+from mxfp4_linear.recipe.architectures import (
+    EXPERT_NAME,
+    experts_form,
+    fused_name,
+    sglang_draft_names,
+)
+from mxfp4_linear.recipe.selection import (
+    check_groups_agree,
+    exclusion_patterns,
+    is_head,
+)
+
+Tensors = dict[str, torch.Tensor]
+
+_PARTNERS = {"gate_proj": "up_proj", "up_proj": "gate_proj"}
+
+
+def check_format(format_name: str | None, scheme: str) -> None:
+    """Refuse a format that we do not write, or a scheme that it has no words for."""
+    if format_name not in (None, *WRITERS):
+        raise MXFP4Error(f"cannot write {format_name!r}; use {' or '.join(map(repr, WRITERS))}")
+    format_name = format_name or quark.NAME
+    scheme_named(scheme).entry_in(WRITERS[format_name].INPUTS, format_name)
+
+
+class Output:
+    def __init__(
+        self,
+        operations: Mapping[str, Operation],
+        skipped: Mapping[str, str],
+        model_config: dict[str, Any],
+        format_name: str | None = None,
+    ) -> None:
+        """`operations` has each quantized layer, and `skipped` each float one with its reason."""
+        self.operations, self.skipped = operations, skipped
+        self._model_config = text_config(model_config)
+        self._interleaves = experts_form(self._model_config).interleaved and any(
+            map(EXPERT_NAME.fullmatch, operations)
+        )
+        self._has_head = any(map(is_head, operations))
+        self.rotate = any(operation.rotate for operation in operations.values())
+        self.format_name = format_name or self._usual_format()
+        counts = Counter(operation._replace(rotate=False) for operation in operations.values())
+        self._usual = counts.most_common(1)[0][0]
+        for operation in counts:
+            check_format(self.format_name, operation.scheme.name)
+        check_groups_agree({name: op.scheme.name for name, op in operations.items()})
+        self._waiting: Tensors = {}
+        self._lock = threading.Lock()
+
+    @property
+    def scheme(self) -> str:
+        """That of most layers."""
+        return self._usual.scheme.name
+
+    def rotates(self, layer: str) -> bool:
+        return self.operations[layer].rotate
+
+    def is_interleaved(self, layer: str) -> bool:
+        """Whether the layer is stored with its partner, so that its tensors must be given whole."""
+        expert = EXPERT_NAME.fullmatch(layer) if self._interleaves else None
+        return expert is not None and expert["projection"] in _PARTNERS
+
+    def weight_tensors(self, layer: str, packed: torch.Tensor, scales: torch.Tensor) -> Tensors:
+        writer = WRITERS[self.format_name]
+        return self._named(layer, {writer.CODES: packed, writer.SCALES: scales})
+
+    def other_tensors(
+        self, layer: str, bias: torch.Tensor | None, input_scale: torch.Tensor | None = None
+    ) -> Tensors:
+        writer, members = WRITERS[self.format_name], {} if bias is None else {"bias": bias}
+        if input_scale is not None:
+            members["input_scale"] = input_scale.reshape(writer.INPUT_SCALE_SHAPE).clone()
+        if self.rotates(layer):  # a reader that knows nothing of rotations reports it, or stops
+            members[writer.MATRIX] = sylvester_matrix().to(writer.MATRIX_DTYPE)
+        return self._named(layer, members)
+
+    def config(self) -> dict[str, Any]:
+        exceptions: dict[Operation, tuple[dict[str, None], dict[str, None]]] = {}
+        for name, operation in self.operations.items():
+            operation = operation._replace(rotate=False)
+            # To vLLM a head is not a `Linear`, so it needs its own entry whatever its scheme.
+            if operation != self._usual or is_head(name):
+                layers, blocks = exceptions.setdefault(operation, ({}, {}))
+                for spelling in self._spellings(name):
+                    if expert := EXPERT_NAME.fullmatch(spelling):
+                        blocks[expert["experts"]] = None
+                    else:  # engines ask by the fused name, or by those of its parts
+                        layers |= dict.fromkeys((spelling, fused_name(spelling)))
+        skipped = {n: why for name, why in self.skipped.items() for n in self._spellings(name)}
+        rotated = [name for name in self.operations if self.rotates(name)]
+        rotates_experts = any(map(EXPERT_NAME.fullmatch, rotated))
+        unrotated = [
+            name
+            for name in self.operations
+            if not self.rotates(name) and (rotates_experts or not EXPERT_NAME.fullmatch(name))
+        ]
+        contents = Contents(
+            self._usual,
+            {op: (list(layers), list(blocks)) for op, (layers, blocks) in exceptions.items()},
+            exclusion_patterns(skipped, has_float_head=not self._has_head),
+            rotated,
+            unrotated,
+            rotates_experts,
+        )
+        config: dict[str, Any] = WRITERS[self.format_name].write(contents)
+        return config
+
+    def _usual_format(self) -> str:
+        """The one in which stock engines read these layers, and Quark's if either does."""
+        if self.rotate:  # some stock readers would skip the rotation, in either tool's spelling
+            return own.NAME
+        operations = self.operations.values()
+        if self._interleaves or any(operation.static_scale for operation in operations):
+            return quark.NAME
+        scales_tokens = any(operation.scheme.scales_tokens for operation in operations)
+        return compressed_tensors.NAME if self._has_head or scales_tokens else quark.NAME
+
+    def _spellings(self, layer: str) -> list[str]:
+        return [layer, *sglang_draft_names(layer, self._model_config)]
+
+    def _named(self, layer: str, members: Tensors) -> Tensors:
+        """The first of an interleaved pair gives nothing, and the second the tensors of both."""
+        if not self.is_interleaved(layer):
+            return {f"{layer}.{member}": tensor for member, tensor in members.items()}
+        expert, _, projection = layer.rpartition(".")
+        merged = {}
+        with self._lock:
+            for member, given in members.items():
+                other = self._waiting.pop(f"{expert}.{_PARTNERS[projection]}.{member}", None)
+                if other is None:
+                    self._waiting[f"{layer}.{member}"] = given
+                    continue
+                pair = (given, other) if projection == "gate_proj" else (other, given)
+                is_by_row = member in (
+                    "bias",
+                    WRITERS[self.format_name].CODES,
+                    WRITERS[self.format_name].SCALES,
+                )
+                merged[f"{expert}.gate_up_proj.{member}"] = (
+                    torch.stack(pair, dim=1).flatten(0, 1) if is_by_row else torch.maximum(*pair)
+                )
+        return merged

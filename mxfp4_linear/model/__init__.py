@@ -1,0 +1,1 @@
+"""Finding, swapping and fusing the layers of a live model."""

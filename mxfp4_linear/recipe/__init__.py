@@ -1,0 +1,1 @@
+"""What to quantize and how, and what we know of architectures."""

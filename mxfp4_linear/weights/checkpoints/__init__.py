@@ -1,1 +1,0 @@
-"""Checkpoints on disk: their files and dialects, the converter, and inspection."""

@@ -1,1 +1,0 @@
-"""What we know of architectures: layer names, fused groups, and what to quantize."""
