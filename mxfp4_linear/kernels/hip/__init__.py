@@ -2,6 +2,7 @@
 
 import warnings
 from types import ModuleType
+from typing import cast
 
 import torch
 
@@ -43,10 +44,21 @@ _MAX_K, _MAX_N = 2**24, 2**28
 
 
 def plan(problem: Problem) -> Plan:
-    return candidates(problem)[0]
+    first, second = _kernels_for(problem)
+    if plans := first.candidates(problem) or second.candidates(problem):
+        return cast(Plan, plans[0])
+    raise Unsupported(f"{first.refusal(problem)}, and {second.refusal(problem)}")
 
 
 def candidates(problem: Problem) -> list[Plan]:
+    own = _KERNELS[type(plan(problem))]
+    other = next(kernel for kernel in _kernels_for(problem) if kernel is not own)
+    rivals = other.candidates(problem)[:_RIVALS] if problem.tokens in _CONTESTED_TOKENS else ()
+    return [*own.candidates(problem)[: _CANDIDATES - len(rivals)], *rivals]
+
+
+def _kernels_for(problem: Problem) -> tuple[ModuleType, ModuleType]:
+    """The rules' first choice, and the other."""
     if problem.architecture.name not in card.TARGETS:
         raise Unsupported(f"its kernels are for gfx950 and gfx942, not {problem.architecture.name}")
     if problem.dtype not in (torch.bfloat16, torch.float16):
@@ -54,21 +66,7 @@ def candidates(problem: Problem) -> list[Plan]:
     if problem.k > _MAX_K or problem.n > _MAX_N:
         raise Unsupported(f"its kernels take K up to {_MAX_K} and N up to {_MAX_N}")
     few, many = (decode_experts, gemm_experts) if problem.routing else (decode, gemm)
-    first, second = (few, many) if is_decode(problem) else (many, few)
-    plans = list(first.candidates(problem))
-    if not plans:
-        plans = list(second.candidates(problem))
-    elif problem.tokens in _CONTESTED_TOKENS and (rivals := second.candidates(problem)[:_RIVALS]):
-        plans = [*_shortened(plans, _CANDIDATES - len(rivals)), *rivals]
-    if not plans:
-        raise Unsupported(f"{first.refusal(problem)}, and {second.refusal(problem)}")
-    return plans[:_CANDIDATES]
-
-
-def _shortened(plans: list[Plan], count: int) -> list[Plan]:
-    """The decode kernel lists its other kinds of plan last, so those are kept."""
-    kept = 4 * isinstance(plans[0], decode.DecodePlan)
-    return plans if len(plans) <= count else plans[: count - kept] + plans[len(plans) - kept :]
+    return (few, many) if is_decode(problem) else (many, few)
 
 
 def is_decode(problem: Problem) -> bool:
@@ -86,10 +84,7 @@ def is_decode(problem: Problem) -> bool:
 
 def accepts(problem: Problem, plan: Plan) -> bool:
     kernel = _KERNELS.get(type(plan))
-    is_for_experts = kernel in (decode_experts, gemm_experts)
-    if kernel is None or is_for_experts != (problem.routing is not None):
-        return False
-    return bool(kernel.is_valid(problem, plan))
+    return kernel is not None and kernel in _kernels_for(problem) and kernel.is_valid(problem, plan)
 
 
 def missing(architecture: Architecture) -> str | None:

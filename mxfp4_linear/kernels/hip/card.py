@@ -2,6 +2,7 @@
 
 import math
 
+from mxfp4_linear.intmath import ceil_div
 from mxfp4_linear.kernels.problem import Problem
 
 TARGETS = ("gfx950", "gfx942")
@@ -53,6 +54,8 @@ def tokens_a_weight(problem: Problem) -> float:
 
 def token_groups(problem: Problem, size: int) -> float:
     """How many groups of `size` tokens have work, on average. Experts' counts are binomial."""
+    if problem.routing is None:
+        return ceil_div(problem.tokens, size)
     mean, weights = tokens_a_weight(problem), active_weights(problem)
     deviation = math.sqrt(mean * max(1 - mean / problem.tokens, 0))
     counts = [min(max(mean + lean * deviation, 1), problem.tokens) for lean in (-1.2, 0, 1.2)]

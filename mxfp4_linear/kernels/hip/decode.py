@@ -133,7 +133,7 @@ def candidates(problem: Problem) -> tuple[DecodePlan, ...]:
     if not first or (second and prefers_staging(problem, first[0], second[0])):
         first, second = second, first
     written_through = [replace(plan, write_through=True) for plan in first[:1] + second[:1]]
-    return (*first[:8], *second[:2], *written_through)
+    return (*first[:5], *second[:2], *written_through, *first[5:8])
 
 
 def by_cost(problem: Problem, staged: bool) -> list[DecodePlan]:

@@ -128,8 +128,10 @@ def estimated_clocks(problem: Problem, plan: GemmPlan) -> float:
 def rank(problem: Problem, plan: GemmPlan) -> tuple[bool, bool, float]:
     """The rules take the lowest. With many tokens, a full card and a lean loop come before cost."""
     tiles = [tile for start, tile in _MIN_TILES.items() if card.tokens_a_weight(problem) >= start]
+    has_every_row = plan.rows >= problem.n
     is_lean = all(
-        plan.tokens >= tokens and plan.all_rows(problem) >= rows for tokens, rows in tiles
+        plan.tokens >= tokens and (plan.all_rows(problem) >= rows or has_every_row)
+        for tokens, rows in tiles
     )
     fills_card = not tiles or card.fills_card(problem, plan.tiles(problem) * plan.splits)
     return not fills_card, not is_lean, estimated_clocks(problem, plan)

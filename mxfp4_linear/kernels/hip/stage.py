@@ -11,7 +11,7 @@ from mxfp4_linear.kernels.problem import Problem
 
 _GROUP = 32
 _CACHE_LINE = 128
-_MAX_TOKENS = 16  # of a workgroup
+_MAX_TOKENS = 8  # of a workgroup, whose waves then still write whole tiles of eight scales
 _WAVES = 4
 
 

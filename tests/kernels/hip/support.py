@@ -39,10 +39,14 @@ def problem_of(x, n, bias=None, rotate=False, scheme="w4a4", card=MI355X):
     return Problem(card, Operation.named(scheme, rotate), *sizes, x.dtype, bias_dtype)
 
 
-def launch(problem, plan, *arguments, **options):
-    """Returns the output and the counts. Scale 255 is finite here: NaN must not come from it."""
+def launch(problem, plan, *arguments, scale_255=1.0, **options):
+    """Returns the output and the counts.
+
+    What scale 255 means is not established. Finite, it shows a NaN that must not come from it. As
+    NaN, it shows a scale that was never written.
+    """
     plan = plan or hip.plan(problem)
-    with emulate(problem.architecture, scale_255=1.0, **options) as device:
+    with emulate(problem.architecture, scale_255=scale_255, **options) as device:
         y = hip.prepare(problem, plan, torch.device("cpu"))(*arguments)
         assert not workspace.counters(y.device, 64).any(), "the counters must be left zero"
     assert problem.routing or len(device.launches) == len(hip.steps(problem, plan))

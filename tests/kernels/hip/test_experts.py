@@ -60,6 +60,7 @@ class Variant(NamedTuple):
             weights[:tokens],
             problem.architecture,
             seed=tokens,
+            scale_255=torch.nan,
         )
 
 

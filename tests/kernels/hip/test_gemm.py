@@ -39,7 +39,9 @@ class Variant(NamedTuple):
         problem, plan, tokens = self
         x = oracle.random_input(tokens, problem.k, problem.dtype)
         x[1, -1], x[-2, 0] = torch.inf, torch.nan
-        check_operation(plan, problem.operation, x, problem.n, problem.bias_dtype, seed=problem.k)
+        check_operation(
+            plan, problem.operation, x, problem.n, problem.bias_dtype, scale_255=torch.nan
+        )
 
 
 def variants():
@@ -88,7 +90,7 @@ def test_the_rules_own_plan_on_awkward_shapes(scheme, shape):
     m, n, k = shape
     x = oracle.random_input(m, k)
     plan = gemm.candidates(problem_of(x, n, scheme=scheme))[0]
-    check(plan, x, *oracle.random_weight(n, k), scheme=scheme)
+    check(plan, x, *oracle.random_weight(n, k), scheme=scheme, scale_255=torch.nan)
 
 
 @pytest.mark.slow
@@ -96,7 +98,7 @@ def test_the_rules_own_plan_on_awkward_shapes(scheme, shape):
 def test_a_last_split_that_ends_long_before_the_others(scheme):
     plan = replace(SMALL, splits=6)
     x = oracle.random_input(35, 26 * 256 - 224)
-    check(plan, x, *oracle.random_weight(40, x.shape[1]), scheme=scheme)
+    check(plan, x, *oracle.random_weight(40, x.shape[1]), scheme=scheme, scale_255=torch.nan)
 
 
 def test_every_tile_of_several_bands_is_computed_once():
