@@ -189,12 +189,15 @@ def _describe_code(binary: "Binary", target: str) -> dict[str, str]:
         return {"main loop": f"not counted: {error}"}
     hazards = f"{len(violations)} unpadded; {violations[0].message}" if violations else "all padded"
     rows = {"hazards": hazards}
+    span, in_flight = "a trip", loop and loop.loads_in_flight
+    if loop is None:
+        span, loop = "in all, unrolled", loops.unrolled_loop(listing)
     if loop is None:
         code = frozenset(disassembly.control_flow(listing))
         return rows | {"main loop": f"none with an MFMA; {len(code)} instructions in all"}
-    mfmas, in_flight = loop.mfmas, loop.loads_in_flight
+    mfmas = loop.mfmas
     return rows | {
-        "main loop": f"{mfmas:g} MFMAs, {loop.waits} waits and {loop.barriers} barriers a trip"
+        "main loop": f"{mfmas:g} MFMAs, {loop.waits} waits and {loop.barriers} barriers {span}"
         + ("" if in_flight is None else f"; {in_flight} loads in flight at the tightest wait"),
         "per MFMA": f"{loop.others_per_mfma:.2f} other instructions: {loop.valu / mfmas:.2f} VALU, "
         f"{loop.lds / mfmas:.2f} LDS, {loop.opcodes['s_nop'] / mfmas:.2f} s_nop",

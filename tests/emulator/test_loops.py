@@ -3,14 +3,14 @@
 import pytest
 
 from mxfp4_linear.diagnostics.isa.disassembly import Line
-from mxfp4_linear.diagnostics.isa.loops import main_loop
+from mxfp4_linear.diagnostics.isa.loops import main_loop, unrolled_loop
 from tests.emulator import aiter_assembly
 
 SMALL = "v_mfma_f32_16x16x32_bf16 v[0:3], v[32:35], v[36:39], v[0:3]"
 LARGE = "v_mfma_f32_32x32x16_bf16 v[0:15], v[32:35], v[36:39], v[0:15]"
 
 
-def loop_of(*code):
+def loop_of(*code, find=main_loop):
     """A line that ends with a colon is a label."""
     lines = [text for text in code if not text.endswith(":")]
     labels = [text[:-1] for text in code if text.endswith(":")]
@@ -20,7 +20,7 @@ def loop_of(*code):
         opcode, _, label = text.partition(" ")
         text = f"{opcode} {(places[label] - index - 1) % 65536}" if label in places else text
         listing[4 * index] = Line(text, 4)
-    return main_loop(listing)
+    return find(listing)
 
 
 def test_each_kind_of_instruction_is_counted():
@@ -51,6 +51,12 @@ def test_a_block_that_lies_outside_the_loop_but_runs_in_it_counts():
         *("aside:", "s_waitcnt vmcnt(0)", "s_branch back"),
     )
     assert loop.loads_in_flight == 0
+
+
+def test_unrolled_code_is_counted_without_its_path_for_rare_values():
+    code = "s_nop 0", SMALL, "s_barrier", LARGE, "rare:", SMALL, "s_cbranch_scc1 rare"
+    unrolled = loop_of(*code, find=unrolled_loop)
+    assert loop_of(*code) is None and (unrolled.mfmas, unrolled.others) == (3, 1)
 
 
 def test_a_jump_backwards_need_not_be_a_loop():

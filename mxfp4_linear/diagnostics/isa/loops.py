@@ -37,8 +37,23 @@ class Loop:
 
 
 def main_loop(listing: Listing) -> Loop | None:
-    """The innermost loop that multiplies the most, or None if no loop holds an MFMA."""
-    return max(matrix_loops(listing), key=lambda loop: loop.products, default=None)
+    """The innermost loop that multiplies the most, or None if no loop holds an MFMA.
+
+    Beside unrolled MFMAs, a loop that loads nothing is a path for rare values, and does not count.
+    """
+    loop = max(matrix_loops(listing), key=lambda loop: loop.products, default=None)
+    return None if loop and not loop.global_bytes and unrolled_loop(listing) else loop
+
+
+def unrolled_loop(listing: Listing) -> Loop | None:
+    """From the first MFMA outside every loop to the last: what stands for a loop if K is short."""
+    graph = control_flow(listing)
+    straight = set(graph).difference(*_natural_loops(graph))
+    mfmas = [address for address in straight if parse(listing[address].text).unit is Unit.MFMA]
+    if not mfmas:
+        return None
+    first, last = min(mfmas), max(mfmas)
+    return count(listing, frozenset(address for address in straight if first <= address <= last))
 
 
 def matrix_loops(listing: Listing) -> list[Loop]:
