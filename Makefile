@@ -14,7 +14,7 @@ demo: environment-demo
 test: environment-test
 	$(PYTEST) -n auto --maxprocesses 8 --dist worksteal
 
-test-slow: environment-test
+test-slow: environment-test environment-older-clang
 	$(PYTEST) -m slow
 
 test-gpu: environment-test

@@ -1,6 +1,6 @@
 """Build `.venv` for `make demo`, `make test` and `make lint`. Needs only the standard library.
 
-    python3 scripts/environment.py demo|test|lint
+    python3 scripts/environment.py demo|test|lint|older-clang
 
 A torch that the calling Python already has is used as it is, with its Triton.
 """
@@ -108,6 +108,16 @@ def install_system_packages() -> None:
     )
 
 
+def install_older_clang() -> None:
+    """The slow tests also compile the HIP kernels with clang 20, which Debian 12 lacks."""
+    folder = VENV / "clang-20"
+    if shutil.which("clang-20") or shutil.which("clang-21") or (folder / "bin/clang-20").exists():
+        return
+    create = ["micromamba", "create", "-q", "-y", "-p", str(folder), "-c", "conda-forge"]
+    if not shutil.which("micromamba") or subprocess.run([*create, "clang=20", "lld=20"]).returncode:
+        sys.exit("The slow tests need clang-20 and lld-20 on PATH, or micromamba to install them.")
+
+
 def has_nvidia_gpu() -> bool:
     return bool(shutil.which("nvidia-smi")) and "GPU" in output("nvidia-smi", "--list-gpus")
 
@@ -132,6 +142,9 @@ def pip(*arguments: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2 or sys.argv[1] not in EXTRAS:
+    if sys.argv[1:] == ["older-clang"]:
+        install_older_clang()
+    elif len(sys.argv) == 2 and sys.argv[1] in EXTRAS:
+        main(sys.argv[1])
+    else:
         sys.exit(__doc__)
-    main(sys.argv[1])
