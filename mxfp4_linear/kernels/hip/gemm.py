@@ -21,6 +21,8 @@ MAX_K = 2**21  # A workgroup reaches its 256 tokens through offsets of 31 bits.
 
 _TILE = 32  # of the matrix instruction
 _WAVES = 4
+_MAX_STAGE_BYTES = 32 << 10  # of LDS
+_OTHER_REGISTERS = 52  # beside accumulators, fragments of the input, and weights
 _BAND = 8  # groups of tokens whose workgroups run together on an XCD
 # Of a 32 x 32 tile over one block of K, by the bits of the input.
 _MFMA_CLOCKS = {4: 16, 8: 32, 16: 64}
@@ -51,11 +53,18 @@ class GemmPlan(Plan):
         """The workgroups that share a CU. Small tiles need another to hide their barriers."""
         return 2 if self.accumulators(problem) <= 64 else 1
 
+    def max_depth(self, problem: Problem, blocks: int) -> int:
+        """How many stages of so many blocks of the weights the registers have room for."""
+        fragments = 64 if card.operand_bits(problem) == 8 else 32
+        spare = card.SIMD_REGISTERS // self.resident(problem) - self.accumulators(problem)
+        tiles = self.all_rows(problem) // (_WAVES * _TILE)
+        return (spare - fragments - _OTHER_REGISTERS) // (tiles * (2 * blocks + 2))
+
     def stage_blocks(self, problem: Problem) -> int:
-        """As much of K as keeps a stage of the ring within its share of LDS."""
+        """As much of K as keeps the ring within its share of LDS and of the registers."""
         block_bytes = self.tokens * BLOCK_SIZE * card.operand_bits(problem) // 8
-        limit = (32 << 10) // self.resident(problem)
-        return next(blocks for blocks in (8, 4, 2) if blocks * block_bytes <= limit)
+        fitting = _MAX_STAGE_BYTES // self.resident(problem) // block_bytes
+        return next(n for n in (8, 4, 2) if n <= fitting and self.max_depth(problem, n) >= 3)
 
     def split(self, problem: Problem) -> SplitK:
         return split_k(problem.k, self.stage_blocks(problem) * BLOCK_SIZE, self.splits)
@@ -65,10 +74,9 @@ class GemmPlan(Plan):
 
     def depth(self, problem: Problem) -> int:
         """The stages of the ring. One of a large tile outlasts a trip to memory."""
-        weight_registers = self.all_rows(problem) // 64 * self.stage_blocks(problem)
-        is_tight = weight_registers > 16 and self.resident(problem) > 1
-        is_long = self.accumulators(problem) > 128
-        return 3 if is_tight or is_long or self.stages(problem) < 7 else 4
+        if self.accumulators(problem) > 128 or self.stages(problem) < 7:
+            return 3
+        return min(self.max_depth(problem, self.stage_blocks(problem)), 4)
 
     def tiles(self, problem: Problem) -> float:
         """Those with work, on average."""

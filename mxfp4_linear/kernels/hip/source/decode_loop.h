@@ -47,6 +47,7 @@ class WaveProduct {
     // Use the sums here. LLVM 20 would move the multiplications past the branch, and spill.
 #pragma unroll
     for (const Accumulators& tile : sums.tiles) asm volatile("" : : "v"(tile));
+    wait_for_products();
     if constexpr (DECODES_WEIGHTS) {
       sums = __builtin_expect(has_wide_row(), false) ? one_round_at_a_time() : shifted_back(sums);
     }

@@ -9,22 +9,27 @@
 
 namespace mxfp4 {
 
-// Workgroups go to the XCDs in turn, and each XCD gets one run of the tiles. Tiles are counted down
-// bands of BAND groups of tokens, so that those in flight share both operands in their XCD's L2.
-// Returns false for a workgroup that only pads the grid.
-MXFP4_INLINE bool find_tile(u32 token_groups, Place& place) {
-  constexpr u32 WIDTH = SPLITS * ROW_GROUPS;
-  const u32 workgroup = __builtin_amdgcn_workgroup_id_x(), tiles = token_groups * WIDTH;
-  const u32 run = (tiles + XCDS - 1) / XCDS, tile = workgroup % XCDS * run + workgroup / XCDS;
-  if (workgroup / XCDS >= run || tile >= tiles) return false;
-  const u32 top = tile / (BAND * WIDTH) * BAND, height = smaller<u32>(token_groups - top, BAND);
-  const u32 index = tile % (BAND * WIDTH);
-  u32 column = index;  // over `height`. The scalar unit can only divide by constants.
+constexpr u32 GRID_WIDTH = SPLITS * ROW_GROUPS;
+
+// Workgroups go to the XCDs in turn, and each XCD gets one run of the tiles. A workgroup that only
+// pads the grid gets a number past the last.
+MXFP4_INLINE u32 own_tile(u32 tiles) {
+  const u32 workgroup = __builtin_amdgcn_workgroup_id_x(), run = (tiles + XCDS - 1) / XCDS;
+  return workgroup / XCDS < run ? workgroup % XCDS * run + workgroup / XCDS : tiles;
+}
+
+// Tiles are counted down bands of BAND groups of tokens, so that those in flight share both
+// operands in their XCD's L2.
+MXFP4_INLINE Place place_of_tile(u32 tile, u32 token_groups) {
+  const u32 top = tile / (BAND * GRID_WIDTH) * BAND, index = tile % (BAND * GRID_WIDTH);
+  const u32 height = smaller<u32>(token_groups - top, BAND);
+  // The scalar unit cannot divide, and a result of the vector unit would drag every address there.
+  u32 inverse = 0;
 #pragma unroll
-  for (u32 each = 2; each <= BAND; ++each) column = height == each ? index / each : column;
-  __builtin_assume(column < WIDTH);
-  place = place_of(column / ROW_GROUPS, column % ROW_GROUPS, top + index - column * height);
-  return true;
+  for (u32 each = 1; each <= BAND; ++each) inverse |= (height == each) * (0x7fffffff / each + 1);
+  const u32 column = u64(index) * inverse >> 31;
+  __builtin_assume(column < GRID_WIDTH);
+  return place_of(column / ROW_GROUPS, column % ROW_GROUPS, top + index - column * height);
 }
 
 MXFP4_INLINE Slot slot_of(u32 token_group, u32 tokens, const Extras& extras) {
@@ -36,8 +41,10 @@ MXFP4_KERNEL(WAVES_A_SIMD)
 mxfp4_tiled(const char* x, const char* codes, const char* scales, const char* row_ranges,
             const Bias* bias, char* y, u32 tokens, Quad* partials, u32* arrivals,
             const Extras extras) {
-  Place place;
-  if (!find_tile(ROUTED ? extras.order[tokens] : (tokens + TOKENS - 1) / TOKENS, place)) return;
+  const u32 token_groups = ROUTED ? extras.order[tokens] : (tokens + TOKENS - 1) / TOKENS;
+  const u32 number = own_tile(token_groups * GRID_WIDTH);
+  if (number >= token_groups * GRID_WIDTH) return;
+  const Place place = place_of_tile(number, token_groups);
   const Slot slot = slot_of(place.token_group, tokens, extras);
   const TokenRows rows(slot, extras.order);
   const char* const records = rows.input_base(x);

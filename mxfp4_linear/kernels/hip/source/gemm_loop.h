@@ -55,9 +55,7 @@ class MainLoop {
     for (int tile = 0; tile < TOKEN_TILES && OPERAND_BITS == 8; ++tile) {
       input_scales_[tile] = in_vector_register(exponent_of(token_scales[tile]));
     }
-#pragma unroll
-    for (int tile = 0; tile < TOKEN_TILES * TILES; ++tile)
-      pin(sums[tile / TILES].tiles[tile % TILES]);
+    pin(sums);  // or the loop would carry them in other registers
     enter<0>();
     if constexpr (LOOPED_STAGES > 0) {
       const u32 end = in_scalar_register(LOOPED_STAGES);  // a single trip is compiled like many
@@ -73,6 +71,8 @@ class MainLoop {
     unrolled<STAGES, LOOPED_STAGES>([&](auto stage) MXFP4_LAMBDA {
       multiply<stage.value % DEPTH, stage.value>(stage.value, sums, windows);
     });
+    wait_for_products();
+    pin(sums);
   }
 
  private:
@@ -123,6 +123,12 @@ class MainLoop {
     } else {
       asm volatile("" : "+v"(total));
     }
+  }
+
+  static MXFP4_INLINE void pin(TokenTile (&sums)[TOKEN_TILES]) {
+#pragma unroll
+    for (int tile = 0; tile < TOKEN_TILES * TILES; ++tile)
+      pin(sums[tile / TILES].tiles[tile % TILES]);
   }
 
   // One wait for a whole batch, where the compiler would wait for each fragment.

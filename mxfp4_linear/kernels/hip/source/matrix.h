@@ -38,6 +38,16 @@ MXFP4_INLINE Tile multiply_tile(const Quantized& weight, const Block<BITS>& inpu
   }
 }
 
+// The result of a 32 x 32 instruction with FP8 takes 20 wait states. LLVM looks back over only 19,
+// so it misses a use that comes exactly one too early.
+MXFP4_INLINE void wait_for_products() {
+  if constexpr (OPERAND_BITS == 8 && TILE == 32) {
+    keep_order();
+    asm volatile("s_nop 15\ns_nop 3");
+    keep_order();
+  }
+}
+
 // An FP8 lane does not hold one block. Of the step's half blocks, part p of the wave holds number p
 // and number p + STEP_BLOCKS. With L and H for the halves of each part's own block:
 //
