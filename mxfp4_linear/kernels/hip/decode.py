@@ -36,7 +36,7 @@ _OTHER_REGISTERS = 20
 
 # Instructions for one block, by the scheme's bits: (bfloat16, float16, rotated).
 _ROUNDING = {4: (64, 100, 240), 8: (110, 110, 240), 16: (8, 8, 180)}
-_SOFTWARE_ROUNDING = {4: (280, 280, 430), 8: (230, 230, 350), 16: (24, 24, 300)}
+_SOFTWARE_ROUNDING = {4: (360, 360, 500), 8: (270, 270, 400), 16: (32, 16, 345)}
 _MULTIPLYING = {4: 4, 8: 4, 16: 31}
 _SOFTWARE_MULTIPLYING = 74
 _LARGEST = (40, 40, 200)

@@ -1,5 +1,6 @@
 """One launch of a call: its grid, its arguments, and the loaded kernel."""
 
+import functools
 import struct
 from collections.abc import Callable
 from typing import NamedTuple
@@ -75,6 +76,8 @@ class LoadedStep:
         if step.counters:
             workspace.reserve(device)
         self.step, self._kernel, self._device = step, _loaded[key], device
+        # Every eager call asks for these.
+        self._workgroups, self._threads = functools.lru_cache(step.workgroups), step.threads
 
     def run(self, source: torch.Tensor, target: torch.Tensor, rows: int, extras: bytes) -> None:
         self._launch(rows, _PASS.pack(source.data_ptr(), target.data_ptr(), rows) + extras)
@@ -114,7 +117,7 @@ class LoadedStep:
 
     def _launch(self, rows: int, arguments: bytes) -> None:
         stream = workspace.current_stream(self._device)
-        self._kernel.launch(self.step.workgroups(rows), self.step.threads, stream, arguments)
+        self._kernel.launch(self._workgroups(rows), self._threads, stream, arguments)
 
 
 def pack_extras(weight: PackedWeight, fused: Fused, routes: Routes = _UNROUTED) -> bytes:
