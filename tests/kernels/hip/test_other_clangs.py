@@ -15,7 +15,7 @@ SEARCH_PATH = os.pathsep.join([os.environ["PATH"], str(Path(sys.prefix, "clang-2
 SAMPLE = [
     *test_gemm.VARIANTS[::-11],
     *test_operations.VARIANTS[::37],
-    *test_gfx942.VARIANTS[::53],
+    *test_gfx942.VARIANTS[1::53],
     *test_experts.SORTED[:4],
     *test_experts.UNSORTED[::21],
 ]

@@ -99,7 +99,9 @@ class TileOutput {
   static MXFP4_INLINE Words joined(Pairs first, Pairs second) {
     const auto x = __builtin_amdgcn_permlane32_swap(first.x, second.x, false, false);
     const auto y = __builtin_amdgcn_permlane32_swap(first.y, second.y, false, false);
-    return {x[0], y[0], x[1], y[1]};
+    const Words words = {x[0], y[0], x[1], y[1]};
+    asm volatile("" : : "v"(words));  // Clang 20 would move the swaps under a branch of some lanes.
+    return words;
   }
 
   MXFP4_INLINE void store_plain(const Pairs (&quads)[TILE_QUADS], u32 row, u32 first_column,
