@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BatchEncoding, PreTrainedModel
 from transformers.utils import logging
 
 from mxfp4_linear import MXFP4Linear, load_model
@@ -21,11 +21,19 @@ SHORTCUT = ("--calibration-tokens", "4096")  # half of the usual, for the sake o
 QUESTIONS = ("What is the capital of France?", "Why do plants need sunlight?")
 
 
-def answer(checkpoint: Path) -> None:
+def ask(model: PreTrainedModel, prompt: BatchEncoding) -> tuple[torch.Tensor, float]:
+    """Return the reply, and its tokens a second."""
+    model.generate(**prompt, max_new_tokens=2, do_sample=False)  # the first call builds the kernels
+    started = time.perf_counter()
+    tokens = model.generate(**prompt, max_new_tokens=32, do_sample=False).cpu()
+    reply = tokens[0, prompt["input_ids"].shape[1] :]
+    return reply, len(reply) / (time.perf_counter() - started)
+
+
+def answer(checkpoint: Path, source: str) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    # Many CPUs are far slower in bfloat16.
-    model = load_model(checkpoint, device, torch.float32 if device == "cpu" else None)
-    tokenizer = AutoTokenizer.from_pretrained(checkpoint)
+    model, tokenizer = load_model(checkpoint, device), AutoTokenizer.from_pretrained(checkpoint)
+    original = AutoModelForCausalLM.from_pretrained(source, dtype=model.dtype).to(device)
     layers = [module for module in model.modules() if isinstance(module, MXFP4Linear)]
     backends = ", ".join(sorted({layer.plan(tokens=1).backend for layer in layers}))
     print(f"\n{layers[0].scheme} on {device}, backend: {backends}")
@@ -34,11 +42,9 @@ def answer(checkpoint: Path) -> None:
         prompt = tokenizer.apply_chat_template(
             [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
         ).to(device)
-        started = time.perf_counter()
-        tokens = model.generate(**prompt, max_new_tokens=32, do_sample=False)
-        seconds, reply = time.perf_counter() - started, tokens[0, prompt["input_ids"].shape[1] :]
+        (reply, rate), (_, source_rate) = ask(model, prompt), ask(original, prompt)
         print(f"\n> {question}\n{tokenizer.decode(reply, skip_special_tokens=True)}")
-        print(f"({len(reply)} tokens in {seconds:.1f} s)", flush=True)
+        print(f"({rate:.0f} tokens a second; the source writes {source_rate:.0f})", flush=True)
 
 
 def main(source: str = MODEL) -> None:
@@ -49,7 +55,7 @@ def main(source: str = MODEL) -> None:
         print("$ mxfp4-linear", *arguments, flush=True)
         if status := subprocess.run([sys.executable, "-m", "mxfp4_linear", *arguments]).returncode:
             sys.exit(status)
-        answer(checkpoint)
+        answer(checkpoint, source)
     print(f"\nFor a checkpoint to keep, leave out {SHORTCUT[0]}. See docs/accuracy.md.")
 
 

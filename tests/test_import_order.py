@@ -20,7 +20,15 @@ ORDERS = {
     ],
     "mxfp4_linear.weights": ["layout", "packed", "packed_experts", "placeholder"],
     "mxfp4_linear.kernels": [
-        *("hardware", "problem", "runtime", "reference", "triton", "aiter hip cuda", "dispatch"),
+        *(
+            "hardware",
+            "problem",
+            "runtime",
+            "reference",
+            "triton",
+            "aiter hip cuda cpu",
+            "dispatch",
+        ),
     ],
 }
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from mxfp4_linear.bench import aiter_peer, ours
-from mxfp4_linear.bench.peers import bf16
+from mxfp4_linear.bench.peers import bf16, cpu
 from mxfp4_linear.bench.shapes import ExpertShape, Shape, StepShape
 from mxfp4_linear.bench.workloads import Call, Layer, Plain
 from mxfp4_linear.kernels import aiter
@@ -24,6 +24,7 @@ BASELINE = "bf16"
 AITER = "aiter"
 TRITON_KERNELS = "triton_kernels"
 PLAIN_READ = "plain read"
+TORCH_INT4 = "torch INT4"
 # Its FP8 inputs are not rounded bit for bit as ours are, and that rounding changes a result by 3%.
 _HUMMING_MODES = (
     ("Humming W4A16", "bfloat16", W4A16, 0.01),
@@ -84,6 +85,11 @@ def _peers(device: torch.device) -> Iterator[Contender]:
     if architecture.name == "gfx950" and aiter.is_installed():
         yield Contender(AITER, Shape, aiter_peer.build, _gated(W4A4), aiter_peer.TOLERANCE)
         yield Contender(AITER, ExpertShape, aiter_peer.experts, _gated(W4A4), aiter_peer.TOLERANCE)
+    if device.type == "cpu":
+        yield Contender(
+            TORCH_INT4, Shape, cpu.int4, _gated(W4A16), cpu.INT4_TOLERANCE, cpu.INT4_BITS
+        )
+        yield Contender(PLAIN_READ, Shape, cpu.read, None)
     if not _runs_triton(device):
         return
     yield baseline(StepShape, partial(_peer("between:step"), bf16.layers))

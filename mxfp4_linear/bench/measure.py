@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -110,10 +109,8 @@ def _worst_error(y: torch.Tensor, expected: torch.Tensor) -> float:
 def _timer(calls: list[Call], device: torch.device) -> Callable[[int], list[float]]:
     if device.type == "cuda":
         return timing.CapturedCalls(calls).replay_microseconds
-    return lambda repeats: [_host_microseconds(calls[0]) for _ in range(repeats)]
+    return lambda repeats: [_host_microseconds(calls) for _ in range(repeats)]
 
 
-def _host_microseconds(call: Call) -> float:
-    start = time.perf_counter()
-    call()
-    return 1e6 * (time.perf_counter() - start)
+def _host_microseconds(calls: list[Call]) -> float:
+    return 1e6 * statistics.mean(map(timing.host_seconds, calls))

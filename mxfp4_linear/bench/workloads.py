@@ -93,8 +93,6 @@ class Workload(ABC):
         return _random_weight(shape, self.device)
 
     def _copies(self, weights: int, bits: float) -> int:
-        if self.device.type != "cuda":
-            return 1
         return timing.copies_to_cover_cache(round(weights * bits / 8), self.device)
 
 

@@ -76,7 +76,7 @@ def bench(
     if not chosen:
         raise MXFP4Error(f"no shape has at most {max_tokens} tokens; raise --max-tokens")
     schemes = [scheme_named(name) for name in ([scheme] if scheme else reversed(SCHEMES))]
-    target = select_device(device, "pass --device cpu and a small --shape to time the reference")
+    target = select_device(device, "pass --device cpu to time the CPU kernels")
     for each in chosen:
         measure.check_fits(each, target)
     kinds = set(map(type, chosen))

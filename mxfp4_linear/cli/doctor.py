@@ -34,7 +34,7 @@ def _examine(device_name: str | None) -> dict[str, Any]:
     device = select_any_device(device_name)
     environment, backends = dict(machine.environment(device)), dict(machine.backends(device))
     for name, value in environment.items():
-        typer.echo(f"{name + ':':22}{value}")
+        typer.echo(f"{name + ':':23}{value}")
     checks = [
         check
         for backend, lacking in backends.items()

@@ -103,7 +103,8 @@ def compiling_ahead(plans: Iterable[tuple[Problem, Plan | None]], device: torch.
 
 
 def describe_plan(plan: Plan) -> str:
-    return " ".join([plan.kernel, *(f"{field}={value}" for field, value in asdict(plan).items())])
+    choices = [f"{field}={value}" for field, value in asdict(plan).items()]
+    return " ".join([plan.kernel, *choices]) if choices else ""
 
 
 @dataclass(frozen=True)

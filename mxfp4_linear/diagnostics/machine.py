@@ -9,7 +9,8 @@ import torch
 
 from mxfp4_linear import __version__
 from mxfp4_linear.errors import MXFP4Error
-from mxfp4_linear.kernels.dispatch import execute, selftest, tuning
+from mxfp4_linear.kernels.cpu import library
+from mxfp4_linear.kernels.dispatch import autotune, execute, selftest, tuning
 from mxfp4_linear.kernels.dispatch.choose import BACKENDS, backend_module
 from mxfp4_linear.kernels.hardware import Architecture
 from mxfp4_linear.kernels.runtime.cache import cache_directory
@@ -28,7 +29,7 @@ def environment(device: torch.device) -> Iterator[tuple[str, str]]:
     yield "device", _describe_device(device, architecture)
     yield "kernel cache", str(cache_directory())
     yield "tuning", _describe_tuning(architecture)
-    for variable in (execute.BACKEND_VARIABLE, tuning.PATH_VARIABLE):
+    for variable in (execute.BACKEND_VARIABLE, tuning.PATH_VARIABLE, autotune.VARIABLE):
         yield variable, os.environ.get(variable) or "not set"
 
 
@@ -63,7 +64,9 @@ def _installed_version(package: str) -> str:
 
 def _describe_device(device: torch.device, architecture: Architecture) -> str:
     if device.type != "cuda":
-        return "CPU" if torch.cuda.is_available() else "CPU (torch sees no GPU)"
+        name = library.cpu_information("model name") or platform.machine()
+        remark = "" if torch.cuda.is_available() else " (torch sees no GPU)"
+        return f"CPU{remark}: {name}, {library.usable_instruction_sets()[0]}"
     properties = torch.cuda.get_device_properties(device)
     units = f"{architecture.compute_units} compute units"
     units += f" on {architecture.xcds} XCDs" if architecture.is_amd else ""

@@ -75,7 +75,7 @@ def trials_of(
     backends: Sequence[str], device: torch.device, quick: bool
 ) -> list[PeerTrial | PlanTrial]:
     """List them by what they teach, so that only the least promising plans miss a deadline."""
-    if list(backends) == ["reference"]:
+    if set(backends) <= {"reference", "cpu"}:  # `bench` times a CPU
         return []
     architecture = execute.architecture_of(device)
     peers = [

@@ -16,7 +16,7 @@ from mxfp4_linear.bench.measure import ShapeResult, measure
 from mxfp4_linear.bench.shapes import ExpertShape, Shape, StepShape
 from mxfp4_linear.bench.workloads import ExpertsWorkload
 from mxfp4_linear.cli import build_app
-from mxfp4_linear.kernels import reference
+from mxfp4_linear.kernels import cpu
 from mxfp4_linear.kernels.dispatch import execute
 from mxfp4_linear.kernels.runtime import timing
 from mxfp4_linear.operation import ACTIVATIONS, SCHEMES, W4A16, Operation
@@ -74,7 +74,7 @@ def test_a_wrong_result_is_never_timed(shape):
         for each in contenders_for(CPU, SCHEMES.values(), rotate=False)
     ]
     result = measure(shape, wrong, CPU)
-    assert result.microseconds == {}
+    assert set(result.microseconds) <= {"plain read"}  # which computes nothing
     assert all("it is wrong" in result.failures[scheme] for scheme in SCHEMES)
 
 
@@ -82,7 +82,8 @@ def test_our_own_failure_ends_in_an_error_after_the_other_results(monkeypatch):
     monkeypatch.setattr(ours, "layers", lambda *_: [lambda x: x[:, :32]])
     result = CliRunner().invoke(build_app(), "bench --device cpu --shape 2x32x64 --json")
     assert "failed at shape 2x32x64" in str(result.exception)
-    assert [row["contender"] for row in json.loads(result.stdout)["results"]] == ["bf16"]
+    timed = [row["contender"] for row in json.loads(result.stdout)["results"]]
+    assert timed == ["bf16", "torch INT4", "plain read"]
 
 
 @pytest.mark.parametrize("shape", [STEP, EXPERTS], ids=str)
@@ -124,9 +125,9 @@ def test_what_is_compiled_ahead_is_what_is_then_called(shape, monkeypatch):
     called = set()
     monkeypatch.setattr(execute, "_launchers", {})
     monkeypatch.setattr(
-        reference,
+        cpu,
         "prepare",
-        lambda p, *rest, real=reference.prepare: called.add(p) or real(p, *rest),
+        lambda p, *rest, real=cpu.prepare: called.add(p) or real(p, *rest),
     )
     measure(shape, contenders_for(CPU, [W4A16], rotate=False), CPU)
     assert called == set(ours.problems_of(shape, Operation(W4A16), execute.architecture_of(CPU)))

@@ -103,7 +103,7 @@ def test_on_an_mi355x_it_names_a_wrong_kernel_and_a_crash_and_goes_on(
     assert "Killed; Memory access fault in .../kernel.hsaco" in text
     assert verdicts_of(found, "triton") == ["CRASHED", "ok", "ok"]
     timed = {row.get("backend") or row["peer"] for row in found["timings"] if row["microseconds"]}
-    assert timed == {"bf16", "triton"}
+    assert timed == {"bf16", "plain read", "triton"}
     assert not any(row["verdict"] == "not run" for row in found["timings"])
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mxfp4_linear import load_model
-from mxfp4_linear.kernels import reference
+from mxfp4_linear.kernels import cpu
 from mxfp4_linear.kernels.dispatch import execute
 from mxfp4_linear.operation import SCHEMES
 from tests.checkpoints.helpers import CHECKPOINTS, read_config, read_tensors
@@ -35,7 +35,7 @@ def test_other_tools_checkpoints_run_under_the_scheme_they_state(
         pass
     with driver.running(tmp_path / "weights-only") as engine:
         assert_serves(engine, checkpoint)
-    assert kernel_lines(logged) == [f"mxfp4_linear: scheme {scheme}, backend reference, on cpu"]
+    assert kernel_lines(logged) == [f"mxfp4_linear: scheme {scheme}, backend cpu, on cpu"]
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_rotated_checkpoints(driver, llama, logged, scheme, format_name):
     with driver.running(checkpoint) as engine:
         assert_serves(engine, checkpoint)
     assert kernel_lines(logged) == [
-        f"mxfp4_linear: scheme {scheme} with rotation, backend reference, on cpu"
+        f"mxfp4_linear: scheme {scheme} with rotation, backend cpu, on cpu"
     ]
 
 
@@ -205,7 +205,7 @@ def test_dummy_weights_run(driver, llama):
 def test_no_kernel_is_prepared_while_serving(driver, llama, monkeypatch):
     execute.forget_launchers()
     with driver.running(llama.converted(scheme="w4a4")) as engine:
-        monkeypatch.setattr(reference, "prepare", lambda *_: pytest.fail("compiled a kernel"))
+        monkeypatch.setattr(cpu, "prepare", lambda *_: pytest.fail("compiled a kernel"))
         for length in (1, 2, 17, 33, 100):
             assert engine.next_logprobs([[5] * length]).isfinite().all()
 

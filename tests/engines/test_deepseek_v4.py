@@ -20,7 +20,7 @@ def test_its_moe_blocks_give_what_load_models_do(
     with driver.running(v4_checkpoint) as engine:
         assert len(served_experts(engine)) == 2 and not served_layers(engine)
         assert_close(found_outputs(driver, engine), expected_outputs(v4_checkpoint, scheme=scheme))
-    line = f"mxfp4_linear: experts in scheme {scheme or 'w4a8'}, backend reference, on cpu"
+    line = f"mxfp4_linear: experts in scheme {scheme or 'w4a8'}, backend cpu, on cpu"
     assert line in logged
     assert any("here each token has one" in line for line in logged) == (scheme is None)
 

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from mxfp4_linear import load_model
-from mxfp4_linear.kernels import reference
+from mxfp4_linear.kernels import cpu
 from mxfp4_linear.kernels.dispatch import execute
 from tests.checkpoints.helpers import CHECKPOINTS
 from tests.engines import deepseek_v4, models
@@ -75,7 +75,7 @@ def test_a_fixture_gives_its_logits(driver, fixtures, logged, monkeypatch, name)
     with driver.running(checkpoint, dtype="float32") as engine:
         assert len(served_experts(engine)) == 2
         assert_close(engine.next_logprobs(prompts), expected)
-    assert "mxfp4_linear: experts in scheme w4a16, backend reference, on cpu" in logged
+    assert "mxfp4_linear: experts in scheme w4a16, backend cpu, on cpu" in logged
 
 
 @pytest.mark.parametrize("kind", ["tensors", "experts"])
@@ -104,7 +104,7 @@ def test_a_fixture_runs_under_the_scheme_that_it_states(driver, fixtures, logged
     checkpoint = fixtures[name][0]
     with driver.running(checkpoint, dtype="float32") as engine:
         assert_same_logprobs(engine, checkpoint)
-    assert f"mxfp4_linear: experts in scheme {line}, backend reference, on cpu" in logged
+    assert f"mxfp4_linear: experts in scheme {line}, backend cpu, on cpu" in logged
 
 
 @pytest.mark.parametrize("format_name", ["quark", "compressed-tensors"])
@@ -192,7 +192,7 @@ def test_new_experts_load_into_the_same_storage(
 def test_dummy_experts_run_and_no_kernel_is_prepared_while_serving(driver, fixtures, monkeypatch):
     execute.forget_launchers()
     with driver.running(fixtures["moe-quark-gpt-oss"][0], load_format="dummy") as engine:
-        monkeypatch.setattr(reference, "prepare", lambda *_: pytest.fail("compiled a kernel"))
+        monkeypatch.setattr(cpu, "prepare", lambda *_: pytest.fail("compiled a kernel"))
         assert len(served_experts(engine)) == 2
         assert engine.next_logprobs(PROMPTS).isfinite().all()
 

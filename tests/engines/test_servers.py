@@ -100,7 +100,7 @@ def test_a_float_model_answers_under_the_default_scheme(driver, smollm, tmp_path
         reply = chat(server)
     lines = [line for line in server.log.read_text().splitlines() if "mxfp4_linear: " in line]
     assert len(lines) == 1
-    assert lines[0].endswith("scheme w4a8, backend reference, on cpu")
+    assert lines[0].endswith("scheme w4a8, backend cpu, on cpu")
     assert "Paris" in reply
 
 
@@ -135,7 +135,7 @@ def test_a_model_converted_to_w4a8_is_served_on_our_kernels(driver, smollm, logg
     with driver.running(checkpoint, dtype="float32") as engine:
         models.assert_same_layers(engine, reference)
         found = engine.next_logprobs(prompts)
-    assert models.kernel_lines(logged) == ["mxfp4_linear: scheme w4a8, backend reference, on cpu"]
+    assert models.kernel_lines(logged) == ["mxfp4_linear: scheme w4a8, backend cpu, on cpu"]
     expected = models.next_logprobs(reference, prompts)
     unrounded = load_model(checkpoint, dtype=torch.float32, scheme="w4a16")
     cost = models.divergence(models.next_logprobs(unrounded, prompts), expected)

@@ -59,7 +59,7 @@ def test_gate_up_takes_in_its_activation(llama, logged, monkeypatch, switch):
         monkeypatch.setattr(ops, "fused_linear", fused := Mock(wraps=ops.fused_linear))
         assert_serves(engine, checkpoint)
     assert fused.call_count == (2 if switch == "on" else 0)
-    announced = "mxfp4_linear fuses linear + SiLU-and-multiply, backend reference" in logged
+    announced = "mxfp4_linear fuses linear + SiLU-and-multiply, backend cpu" in logged
     assert announced == (switch == "on")
 
 

@@ -11,7 +11,7 @@ from vllm.config import CompilationMode, VllmConfig
 
 from mxfp4_linear import MXFP4Linear, load_model
 from mxfp4_linear.integrations.vllm import fusion
-from mxfp4_linear.kernels import reference
+from mxfp4_linear.kernels import cpu
 from mxfp4_linear.kernels.dispatch import execute
 from mxfp4_linear.kernels.problem import Support
 from mxfp4_linear.operation import SCHEMES
@@ -95,16 +95,16 @@ def test_only_steps_that_nothing_else_reads_are_fused(logged, monkeypatch, name)
     block, steps = BLOCKS[name]
     expected, found = fuse(block, monkeypatch)
     torch.testing.assert_close(found, expected, rtol=0.03, atol=0.01)
-    assert list(logged) == ([f"mxfp4_linear fuses {steps}, backend reference"] if steps else [])
+    assert list(logged) == ([f"mxfp4_linear fuses {steps}, backend cpu"] if steps else [])
 
 
 def test_the_pass_takes_in_only_what_the_backend_offers(logged, monkeypatch):
-    monkeypatch.setattr(reference, "SUPPORT", Support(SCHEMES.values(), ["rotate", "activation"]))
+    monkeypatch.setattr(cpu, "SUPPORT", Support(SCHEMES.values(), ["rotate", "activation"]))
     expected, found = fuse(as_vllm, monkeypatch)
     torch.testing.assert_close(found, expected, rtol=0.03, atol=0.01)
     refusal, announcement = logged
     assert refusal.endswith("its kernels do not offer norm, residual")
-    assert announcement == "mxfp4_linear fuses linear + SiLU-and-multiply, backend reference"
+    assert announcement == "mxfp4_linear fuses linear + SiLU-and-multiply, backend cpu"
 
 
 def test_a_compiled_llama_block_is_four_calls(llama, other_llama, logged, monkeypatch, tmp_path):
@@ -115,14 +115,14 @@ def test_a_compiled_llama_block_is_four_calls(llama, other_llama, logged, monkey
     with running(llama.converted(scheme=scheme), **COMPILED) as engine:
         engine.reload(other_llama.converted(scheme=scheme))
         with monkeypatch.context() as patch, torch.profiler.profile() as profile:
-            patch.setattr(reference, "prepare", lambda *_: pytest.fail("compiled a kernel"))
+            patch.setattr(cpu, "prepare", lambda *_: pytest.fail("compiled a kernel"))
             found = torch.cat([engine.next_logprobs([prompt]) for prompt in prompts])
     calls = Counter(event.name for event in profile.events())
     assert calls["mxfp4_linear::served_fused_linear"] == calls["mxfp4_linear::linear"] == 2 * 2 * 3
     assert [line.removeprefix("mxfp4_linear fuses ") for line in logged if "fuses" in line] == [
-        "RMSNorm + linear, backend reference",
-        "residual add + RMSNorm + linear + SiLU-and-multiply, backend reference",
-        "residual add + RMSNorm + linear, backend reference",
+        "RMSNorm + linear, backend cpu",
+        "residual add + RMSNorm + linear + SiLU-and-multiply, backend cpu",
+        "residual add + RMSNorm + linear, backend cpu",
     ]
     expected = models.next_logprobs(load_model(other_llama.converted(scheme=scheme)), prompts)
     assert models.divergence(expected, found) < models.TOLERANCE[scheme]

@@ -10,6 +10,8 @@ import pytest
 import torch
 
 from mxfp4_linear import MXFP4Linear
+from mxfp4_linear.kernels import cpu
+from mxfp4_linear.kernels.cpu import library
 from mxfp4_linear.kernels.dispatch import execute, guard, planning
 from mxfp4_linear.kernels.dispatch.choose import BACKENDS, backend_module, ranked_backends
 from mxfp4_linear.kernels.hardware import architecture_of
@@ -24,6 +26,7 @@ class Backend:
     name: str
     device: str
     is_emulated: bool = False
+    instruction_set: str | None = None
 
     def layer(self, packed, scales, bias=None, scheme="w4a4", rotate=False, input_scale=None):
         options = {"rotate": rotate, "input_scale": input_scale}
@@ -46,7 +49,7 @@ def may_refuse(name, problem):
         and operation.features <= set(support.features)
         and (support.experts or not problem.routing)
     )
-    if not is_declared or (problem.dtype == torch.float32 and name != "reference"):
+    if not is_declared or (problem.dtype == torch.float32 and name not in ("reference", "cpu")):
         return True
     if name == "cuda":
         return problem.spread > ScaleSpread.FITS_FLOAT16 or name not in ranked_backends(problem)
@@ -80,6 +83,9 @@ def use(request, monkeypatch):
     monkeypatch.setattr(planning, "plan_for", plan_or_skip)
     monkeypatch.setattr(execute, "can_fuse", lambda operation: True)
     with ExitStack() as stack:
+        if backend.instruction_set:
+            monkeypatch.setattr(cpu, "plan", lambda problem: cpu.CpuPlan(backend.instruction_set))
+            monkeypatch.setattr(execute, "_launchers", {})
         if backend.is_emulated:
             from tests.emulator import emulate
 
@@ -88,7 +94,21 @@ def use(request, monkeypatch):
         yield backend
 
 
-REAL_BACKENDS = [pytest.param(("reference", "cpu"), id="reference"), *gpu_backends()]
+def cpu_backends():
+    """tests/kernels/cpu has a quick test of the lesser instruction sets."""
+    return [
+        pytest.param(
+            ("cpu", "cpu", False, name), id=f"cpu-{name}", marks=[pytest.mark.slow] * (rank > 0)
+        )
+        for rank, name in enumerate(library.usable_instruction_sets())
+    ]
+
+
+REAL_BACKENDS = [
+    pytest.param(("reference", "cpu"), id="reference"),
+    *cpu_backends(),
+    *gpu_backends(),
+]
 EMULATED_BACKENDS = [
     pytest.param((name, "cpu", True), id=f"{name}-emulated") for name in ("triton", "hip")
 ]

@@ -9,7 +9,7 @@ from mxfp4_linear.kernels import hip
 from mxfp4_linear.kernels.dispatch.tuning import Choice
 from mxfp4_linear.kernels.problem import Backend, Plan, Problem, Unsupported
 
-BACKENDS = ("reference", "triton", "hip", "aiter", "cuda")
+BACKENDS = ("reference", "triton", "hip", "aiter", "cuda", "cpu")
 
 # gfx942 has only hip's kernel for a few tokens, which decodes the weights again for each 32.
 _HIP_DECODE_TOKENS = 32
@@ -29,7 +29,7 @@ def ranked_backends(problem: Problem) -> list[str]:
     if problem.architecture.is_nvidia:
         return ["cuda"] * _suits_cuda(problem) + ["triton", "reference"]
     if not problem.architecture.is_amd:
-        return ["reference"]
+        return ["cpu"] * (problem.architecture.name == "cpu") + ["reference"]
     specialists = ["aiter"] * _suits_aiter(problem) + ["hip"] * _suits_hip(problem)
     return [name for name in specialists if not refusal(name, problem)] + ["triton", "reference"]
 

@@ -32,6 +32,8 @@ from mxfp4_linear.weights.packed import ScaleSpread
 
 BACKEND_VARIABLE = "MXFP4_LINEAR_BACKEND"
 
+_announced: set[str] = set()
+
 
 def plan_for(problem: Problem) -> Plan:
     """Return the forced backend's plan, or else the tuned one, or else that of the rules."""
@@ -115,6 +117,7 @@ def forced_backend_fuses(operation: Operation) -> bool:
 
 def forget_tuning() -> None:
     _tuning_table.cache_clear()
+    _announced.clear()
 
 
 def _any_other_kernel(problem: Problem, without: Collection[str]) -> Plan:
@@ -160,7 +163,11 @@ def _tuning_table(architecture: Architecture, path: Path) -> tuning.Table:
 
 
 def _warn_step_down(plan: Plan, preferred: str, reason: str | None) -> None:
-    _warn(f"mxfp4_linear uses its slower {plan.backend} backend, not {preferred}: {reason}")
+    message = f"mxfp4_linear uses its slower {plan.backend} backend, not {preferred}: {reason}"
+    if message not in _announced:
+        _warn(message)
+    if preferred == "cpu":  # It lacks the same thing for every shape.
+        _announced.add(message)
 
 
 def _warn(message: str) -> None:

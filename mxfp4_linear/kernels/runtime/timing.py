@@ -2,7 +2,9 @@
 
 import functools
 import statistics
+import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 
@@ -10,15 +12,30 @@ from mxfp4_linear.intmath import ceil_div
 
 # The last cache before memory. On these AMD cards it is larger than the L2 that torch reports.
 _LAST_LEVEL_CACHE_BYTES = {"gfx942": 256 << 20, "gfx950": 256 << 20}
-_MAX_COPIES = 1024
+_MAX_COPIES, _MAX_HOST_COPIES = 1024, 256
 
 
 def copies_to_cover_cache(weight_bytes: int, device: torch.device) -> int:
     """Return how many copies of a weight cover three times the cache, so that each read misses."""
+    limit = _MAX_HOST_COPIES if device.type == "cpu" else _MAX_COPIES
+    return min(ceil_div(3 * _cache_bytes(device), weight_bytes), limit)
+
+
+def _cache_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        return max((int(path.read_text().strip("K\n")) << 10 for path in sizes), default=32 << 20)
     properties = torch.cuda.get_device_properties(device)
     architecture = getattr(properties, "gcnArchName", "").partition(":")[0]
-    cache_bytes = _LAST_LEVEL_CACHE_BYTES.get(architecture, properties.L2_cache_size)
-    return min(ceil_div(3 * cache_bytes, weight_bytes), _MAX_COPIES)
+    return _LAST_LEVEL_CACHE_BYTES.get(architecture, properties.L2_cache_size)
+
+
+def host_seconds(call: Callable[[], object]) -> float:
+    """With one thread, this is its own CPU time, to which other processes add little."""
+    clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
+    start = clock()
+    call()
+    return clock() - start
 
 
 @functools.cache
@@ -54,7 +71,7 @@ class CapturedCalls:
             event.record()
         events[-1].synchronize()
         milliseconds = map(torch.cuda.Event.elapsed_time, events, events[1:])
-        return [1000 * time / self._count for time in milliseconds]
+        return [1000 * each / self._count for each in milliseconds]
 
 
 def microseconds_per_call(calls: Sequence[Callable[[], object]], replays: int = 15) -> float:

@@ -33,6 +33,7 @@ def test_on_a_cpu_it_says_why_each_gpu_backend_cannot_run(small_cases):
     assert "reference: usable\n  ok      w4a4 4x32x1024 bfloat16\n  ok " in text
     assert "hip: not usable: it needs a gfx950 card" in text
     assert "triton: not usable" in text
+    assert re.search(r"cpu: usable\n  ok .* instruction_set=", text)
 
 
 def test_on_an_mi355x_it_tests_every_backend(small_cases, mi355x, installed_aiter):
@@ -55,7 +56,7 @@ def test_json_holds_the_same_findings(small_cases, monkeypatch):
     found = json.loads(text)
     assert (status, found["failed"], found["backends"]["reference"]) == (0, [], None)
     assert torch.__version__ in found["environment"]["torch"]
-    assert [row["verdict"] for row in found["checks"]] == ["ok"] * 2 * len(SCHEMES)
+    assert [row["verdict"] for row in found["checks"]] == ["ok"] * 4 * len(SCHEMES)
     monkeypatch.setattr(reference, "HEADROOM", 4.1)
     status, text = doctor("--device", "cpu", "--json")
     assert (status, json.loads(text)["failed"]) == (1, ["reference"])

@@ -40,7 +40,7 @@ PREFILL = replace(DECODE, tokens=4096)
         (replace(DECODE, architecture=Architecture("sm_80", 108)), "cuda"),
         (replace(DECODE, architecture=Architecture("sm_100", 148)), "triton"),
         (replace(PREFILL, architecture=Architecture("sm_80", 108)), "triton"),
-        (replace(DECODE, architecture=CPU), "reference"),
+        (replace(DECODE, architecture=CPU), "cpu"),
     ],
 )
 def test_each_kind_of_call_goes_to_its_backend(problem, backend):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from mxfp4_linear.kernels.dispatch.choose import BACKENDS, backend_module, refusal
-from mxfp4_linear.kernels.hardware import H100, MI355X
+from mxfp4_linear.kernels.hardware import CPU, H100, MI355X
 from mxfp4_linear.kernels.problem import Problem
 from mxfp4_linear.operation import W4A4, Operation
 
@@ -20,5 +20,7 @@ def test_each_kind_of_plan_has_a_name_of_its_own(backend):
 @pytest.mark.parametrize("backend", sorted(set(BACKENDS) - {"reference"}))
 def test_a_scheme_that_a_backend_does_not_know_is_refused_by_name(backend):
     lookalike = replace(W4A4, name="w4a6")
-    problem = Problem(H100 if backend == "cuda" else MI355X, Operation(lookalike), 16, 4096, 4096)
+    problem = Problem(
+        {"cuda": H100, "cpu": CPU}.get(backend, MI355X), Operation(lookalike), 16, 4096, 4096
+    )
     assert "not w4a6" in refusal(backend, problem)
