@@ -1,6 +1,5 @@
 """Who gets each of an engine's layers. These come before the engine's config among base classes."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from enum import Enum
 from functools import cached_property
@@ -12,7 +11,9 @@ from mxfp4_linear.checkpoints.formats.description import BY_TOKEN_NOTE
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import BLOCK_SIZE, FLOAT_DTYPES
 from mxfp4_linear.integrations.serving import METHOD_NAME, EngineLogger, load_check
-from mxfp4_linear.integrations.serving.experts import ExpertsBlock, ServedExperts
+from mxfp4_linear.integrations.serving.block import ExpertsBlock
+from mxfp4_linear.integrations.serving.census import Census
+from mxfp4_linear.integrations.serving.experts import ServedExperts
 from mxfp4_linear.integrations.serving.load_check import Watched
 from mxfp4_linear.integrations.serving.rotation import InputRotation
 from mxfp4_linear.integrations.serving.settings import (
@@ -100,7 +101,7 @@ class ServedConfig(Adapter):
         block = self.experts_block(layer, prefix) if kind is Kind.EXPERTS else None
         if kind is not Kind.HEAD:
             size = block.weight_count if block else layer.input_size * layer.output_size
-            self._census.add(prefix, kind, size, self.runs_our_kernels(layer, method), method)
+            self._census.add(prefix, kind.value, size, self.runs_our_kernels(layer, method), method)
         if method is None or self.is_unquantized(method) or self.loads_dummy_weights():
             return method
         if block is None or block.share:
@@ -115,8 +116,8 @@ class ServedConfig(Adapter):
         self.logger.warning_once(f"{METHOD_NAME} leaves the experts to the engine: {why}")
 
     @cached_property
-    def _census(self) -> "_Census":
-        return _Census(self.logger)
+    def _census(self) -> Census:
+        return Census(self.logger)
 
     def _take(self, layer: Any, prefix: str, kind: Kind) -> Any:
         stated = self.stated_format(layer, prefix, kind)
@@ -279,38 +280,3 @@ class FloatConfig(ServedConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls()
-
-
-class _Census:
-    """Counts the weights as the model is built, and gives our share once they are loaded."""
-
-    def __init__(self, logger: EngineLogger) -> None:
-        self.logger = logger
-        self.layers: dict[str, tuple[Kind, int, bool]] = {}  # a model may build a layer twice
-        self.is_announced = False
-
-    def add(self, name: str, kind: Kind, size: int, is_ours: bool, method: Any) -> None:
-        self.layers[name] = kind, size, is_ours
-        if method is not None:
-            process = method.process_weights_after_loading
-
-            def announce_and_process(layer: Any) -> None:
-                self._announce()
-                process(layer)
-
-            method.process_weights_after_loading = announce_and_process
-
-    def _announce(self) -> None:
-        if self.is_announced:
-            return
-        self.is_announced = True
-        ours = [(kind, size) for kind, size, is_ours in self.layers.values() if is_ours]
-        if not ours:
-            self.logger.warning_once(f"{METHOD_NAME} runs none of this model's weights")
-            return
-        share = sum(size for _, size in ours) / sum(size for _, size, _ in self.layers.values())
-        counts = Counter(kind.value for kind, _ in ours)
-        listed = ", ".join(f"{kind}: {count}" for kind, count in counts.items())
-        self.logger.info_once(
-            f"{METHOD_NAME} runs {share:.1%} of the quantizable weights ({listed})"
-        )

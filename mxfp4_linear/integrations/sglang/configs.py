@@ -35,6 +35,9 @@ from mxfp4_linear.integrations.serving import (
     METHOD_NAME,
     read_if_mxfp4,
 )
+from mxfp4_linear.integrations.serving.block import (
+    ExpertsBlock,
+)
 from mxfp4_linear.integrations.serving.config import (
     ANY_LINEAR,
     CheckpointConfig,
@@ -44,7 +47,6 @@ from mxfp4_linear.integrations.serving.config import (
     Kind,
     ServedConfig,
 )
-from mxfp4_linear.integrations.serving.experts import ExpertsBlock
 from mxfp4_linear.integrations.serving.rotation import InputRotation
 from mxfp4_linear.integrations.serving.settings import (
     USUAL_FUSIONS,

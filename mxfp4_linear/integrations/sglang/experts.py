@@ -16,16 +16,12 @@ from sglang.srt.utils import get_bool_env_var, is_cpu, is_cuda, is_gfx95_support
 
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import BLOCK_SIZE
-from mxfp4_linear.integrations.serving.experts import (
-    CODES,
-    FIRST,
-    SCALES,
-    SECOND,
+from mxfp4_linear.integrations.serving.block import (
     ExpertsBlock,
-    ServedExperts,
     config_activation,
     layer_activation,
 )
+from mxfp4_linear.integrations.serving.experts import CODES, FIRST, SCALES, SECOND, ServedExperts
 from mxfp4_linear.integrations.serving.linear import frozen
 from mxfp4_linear.integrations.serving.settings import EXPERTS_VARIABLE, LayerFormat
 from mxfp4_linear.integrations.sglang import hooks, internals

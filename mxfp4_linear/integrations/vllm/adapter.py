@@ -15,8 +15,11 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Static
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from mxfp4_linear.integrations.serving import METHOD_NAME
+from mxfp4_linear.integrations.serving.block import (
+    ExpertsBlock,
+)
 from mxfp4_linear.integrations.serving.config import Kind, ServedConfig
-from mxfp4_linear.integrations.serving.experts import ExpertsBlock, ServedExperts
+from mxfp4_linear.integrations.serving.experts import ServedExperts
 from mxfp4_linear.integrations.serving.settings import LayerFormat
 from mxfp4_linear.integrations.vllm import fusion
 from mxfp4_linear.integrations.vllm.experts import MXFP4ExpertsMethod, describe_block

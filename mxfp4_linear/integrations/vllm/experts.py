@@ -9,14 +9,12 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
-from mxfp4_linear.integrations.serving.experts import (
-    FIRST,
-    SECOND,
+from mxfp4_linear.integrations.serving.block import (
     ExpertsBlock,
-    ServedExperts,
     config_activation,
     layer_activation,
 )
+from mxfp4_linear.integrations.serving.experts import FIRST, SECOND, ServedExperts
 from mxfp4_linear.integrations.serving.linear import frozen
 from mxfp4_linear.integrations.vllm import internals
 from mxfp4_linear.integrations.vllm.linear import logger
