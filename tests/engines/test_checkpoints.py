@@ -212,7 +212,10 @@ def test_no_kernel_is_prepared_while_serving(driver, llama, monkeypatch):
 
 @pytest.mark.parametrize(
     "options",
-    [{"scheme": "w4a16", "rotate": True, "dialect": name} for name in (None, "compressed-tensors")]
+    [
+        {"scheme": "w4a16", "rotate": True, "format_name": name}
+        for name in (None, "compressed-tensors")
+    ]
     + [None],
     ids=["ours", "compressed-tensors", "float"],
 )

@@ -11,7 +11,7 @@ from tests.checkpoints.helpers import CHECKPOINTS
 from tests.engines.models import assert_serves, edited_copy, served_layers
 
 LAYER = "model.layers.1.self_attn.k_proj"
-ROTATED = {"scheme": "w4a4", "rotate": True, "dialect": "compressed-tensors"}
+ROTATED = {"scheme": "w4a4", "rotate": True, "format_name": "compressed-tensors"}
 FUSED = "model.layers.1.self_attn.qkv_proj"
 
 

@@ -38,8 +38,8 @@ def assert_scales_by(layer, factor):
     [
         ({}, 1),
         ({"rotate": True}, 0),
-        ({"rotate": True, "dialect": "compressed-tensors"}, 0),
-        ({"scheme_for": (("shared_experts", "w4a4"),), "dialect": "compressed-tensors"}, 0),
+        ({"rotate": True, "format_name": "compressed-tensors"}, 0),
+        ({"scheme_for": (("shared_experts", "w4a4"),), "format_name": "compressed-tensors"}, 0),
     ],
 )
 def test_a_shared_expert_joins_the_routed_ones_only_if_it_runs_as_they_do(

@@ -317,7 +317,7 @@ def experts_of(engine):
     [
         ({}, quark_moe.QuarkOCP_MX_MoEMethod),
         ({"ignore": ["self_attn"]}, quark_moe.QuarkOCP_MX_MoEMethod),
-        ({"dialect": "compressed-tensors"}, CompressedTensorsW4A4Mxfp4MoEMethod),
+        ({"format_name": "compressed-tensors"}, CompressedTensorsW4A4Mxfp4MoEMethod),
         (None, online_mxfp4.Mxfp4OnlineMoEMethod),
     ],
 )
