@@ -27,6 +27,7 @@ PLUGIN_LOADER = {
     "load_plugins": "load_plugins",
     "baseline": "import sglang.launch_server",
 }
+WAYS_TO_ASK_FOR_LORA = [{"enable_lora": True}, {"lora_paths": ["adapter"]}]
 SMALL = {
     "device": "cpu",
     "host": "127.0.0.1",

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from mxfp4_linear import load_model
+from mxfp4_linear.checkpoints.smoothing_record import RECORD, marked_as_smoothed
 from tests.checkpoints.helpers import CHECKPOINTS
 from tests.engines.models import assert_serves, edited_copy, served_layers
 
@@ -42,6 +43,22 @@ def test_a_missing_tensor(refused, tmp_path, fixture, missing, message):
     with edited_copy(CHECKPOINTS / fixture, tmp_path / "bad") as (_, tensors):
         del tensors[f"{LAYER}.{missing}"]
     refused(tmp_path / "bad", f"{FUSED}: {message}")
+
+
+@pytest.mark.parametrize("flag", ["mxfp4_linear", None])
+def test_lora_on_a_smoothed_checkpoint(driver, llama, tmp_path, flag):
+    checkpoint, mark = tmp_path / "smoothed", {RECORD: marked_as_smoothed({})}
+    with edited_copy(llama.converted(), checkpoint, **mark):
+        pass
+    for lora in driver.WAYS_TO_ASK_FOR_LORA:
+        with (
+            pytest.raises(ValueError, match=r"LoRA .* with --smooth.*convert --adapter"),
+            driver.running(checkpoint, quantization=flag, **lora),
+        ):
+            pass
+    if flag:
+        with driver.running(checkpoint) as engine:
+            assert served_layers(engine)
 
 
 def test_a_nan_scale(refused, llama, tmp_path):

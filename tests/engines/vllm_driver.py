@@ -23,6 +23,7 @@ PLUGIN_LOADER = {
     "load_plugins": "load_general_plugins",
     "baseline": "import vllm.engine.arg_utils",
 }
+WAYS_TO_ASK_FOR_LORA = [{"enable_lora": True}]
 SMALL = {
     "max_model_len": 128,
     "max_num_seqs": 4,
@@ -31,19 +32,27 @@ SMALL = {
     "max_logprobs": -1,
     "worker_extension_cls": "cpu_attention.Extension",
 }
+EAGER = {
+    "enforce_eager": True,
+    "compilation_config": {"custom_ops": ["none"]},
+    "skip_tokenizer_init": True,
+    "enable_prefix_caching": False,
+}
 
 load_general_plugins()
 
 
+def served(layer):
+    """Return our settings for one of a model's layers, or None if it is not ours."""
+    owner = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
+    return getattr(getattr(owner, "kernel", owner), "served", None)
+
+
 class Engine:
+    served = staticmethod(served)
+
     def __init__(self, checkpoint, quantization="mxfp4_linear", **options):
-        defaults = {
-            "enforce_eager": True,
-            "compilation_config": {"custom_ops": ["none"]},
-            "skip_tokenizer_init": True,
-            "enable_prefix_caching": False,
-        }
-        self.llm = LLM(str(checkpoint), quantization=quantization, **SMALL | defaults | options)
+        self.llm = LLM(str(checkpoint), quantization=quantization, **SMALL | EAGER | options)
 
     @property
     def model(self):
@@ -52,11 +61,6 @@ class Engine:
     def configured(self):
         """The context in which the engine builds layers."""
         return set_current_vllm_config(self.llm.llm_engine.vllm_config)
-
-    def served(self, layer):
-        """Return our settings for one of the model's layers, or None if it is not ours."""
-        owner = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
-        return getattr(getattr(owner, "kernel", owner), "served", None)
 
     def next_logprobs(self, prompts, **options):
         sampling = SamplingParams(temperature=0, max_tokens=1, logprobs=-1, detokenize=False)
@@ -70,13 +74,19 @@ class Engine:
 
 
 @contextmanager
-def running(checkpoint, **options):
+def quick_start():
     # vLLM collects garbage many times at each start, and a pass over its imports takes a second.
     with ExitStack() as stack, mock.patch("gc.collect"):
         # It would also import itself in a second process, to look at each new architecture.
         stack.enter_context(mock.patch.object(registry, "_run_in_subprocess", lambda look: look()))
         stack.callback(destroy_distributed_environment)
         stack.callback(destroy_model_parallel)
+        yield
+
+
+@contextmanager
+def running(checkpoint, **options):
+    with quick_start():
         engine = Engine(checkpoint, **options)
         try:
             yield engine

@@ -78,6 +78,18 @@ def read_if_mxfp4(config: Mapping[str, Any]) -> Any:
     return stated if stated.schemes else None
 
 
+def refuse_lora_if_smoothed(hf_config: object) -> None:
+    """Whoever runs the layers, the engine would add the adapter without smoothing's factors."""
+    from mxfp4_linear.checkpoints.smoothing_record import is_smoothed
+
+    if is_smoothed(vars(hf_config)):
+        raise MXFP4Error(
+            "LoRA cannot be served on this checkpoint: it was converted with --smooth, which "
+            "rescaled the values that an adapter reads. Merge the adapter with "
+            "`mxfp4-linear convert --adapter`, or convert without --smooth"
+        )
+
+
 def relabel_as_quark(hf_config: object) -> None:
     """Our format is Quark's under another name, and model code picks its loader by that name."""
     for config in quantization_configs(hf_config):

@@ -10,12 +10,14 @@ from mxfp4_linear.integrations.serving import (
     is_readable,
     needs_us,
     quantization_configs,
+    refuse_lora_if_smoothed,
     relabel_as_quark,
     unsupported_format,
 )
 
 SGLANG = Engine("SGLang", "sglang", min_version="1.0.1")
 VERIFY_QUANTIZATION = "sglang.srt.configs.model_config.ModelConfig._verify_quantization"
+READ_MODEL_CONFIG = "sglang.srt.configs.model_config.ModelConfig.from_server_args"
 
 
 def register() -> None:
@@ -25,6 +27,7 @@ def register() -> None:
 
     add_quantization_method_choices([METHOD_NAME])
     HookRegistry.register(VERIFY_QUANTIZATION, _verify_quantization, HookType.AROUND)
+    HookRegistry.register(READ_MODEL_CONFIG, _verify_lora, HookType.AROUND)
     # A scheduler has imported the table of methods already. Other processes may never need it, and
     # it takes seconds to import.
     if "sglang.srt.layers.quantization" in sys.modules:
@@ -33,6 +36,15 @@ def register() -> None:
 
 def _add_method() -> None:
     import mxfp4_linear.integrations.sglang.method  # noqa: F401
+
+
+def _verify_lora(read: Callable[..., Any], server_args: Any, *args: Any, **kwargs: Any) -> Any:
+    model_config = read(server_args, *args, **kwargs)
+    is_enabled = server_args.enable_lora
+    has_lora = server_args.lora_paths if is_enabled is None else is_enabled
+    if has_lora and not model_config.is_draft_model:
+        refuse_lora_if_smoothed(model_config.hf_config)
+    return model_config
 
 
 def _verify_quantization(verify: Callable[[Any], None], model_config: Any) -> None:

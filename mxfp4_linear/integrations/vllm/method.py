@@ -3,17 +3,21 @@
 Every vLLM process imports this, so it uses nothing that an older or newer vLLM could lack.
 """
 
+from collections.abc import Callable
 from typing import Any
 
+from vllm.config import LoRAConfig
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.platforms import current_platform
 
+from mxfp4_linear.integrations.patching import wrap
 from mxfp4_linear.integrations.serving import (
     METHOD_NAME,
     is_readable,
     needs_us,
     read_if_mxfp4,
+    refuse_lora_if_smoothed,
     relabel_as_quark,
     unsupported_format,
 )
@@ -60,3 +64,12 @@ def _would_lose_w4a8(config: dict[str, Any], user_quant: str | None) -> bool:
         return False
     stated = read_if_mxfp4(config)
     return stated is not None and "w4a8" in stated.schemes
+
+
+def _verify_lora(verify: Callable[[Any, Any], None], lora_config: Any, model_config: Any) -> None:
+    if model_config.runner_type != "draft":  # which runs no adapter
+        refuse_lora_if_smoothed(model_config.hf_config)
+    verify(lora_config, model_config)
+
+
+wrap(LoRAConfig, "verify_with_model_config", _verify_lora)
