@@ -13,7 +13,7 @@ from mxfp4_linear.checkpoints.writer import Output
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import BLOCK_SIZE
 from mxfp4_linear.operation import Operation
-from mxfp4_linear.recipe.architectures import EXPERT_NAME, experts_form, fused_name
+from mxfp4_linear.recipe.architectures import EXPERT_NAME, block_of_stack, experts_form, fused_name
 from mxfp4_linear.recipe.names import group_by_value, summarize
 from mxfp4_linear.recipe.recipe import Layers, Recipe
 from mxfp4_linear.recipe.selection import default_reasons, is_head
@@ -128,12 +128,8 @@ class ConversionPlan:
 
         known = {layer.stored.name for layer in layers.values()}
         for name, tensor in self.copied.items():
-            is_experts = len(tensor.shape) == 3 and ("expert" in name or "moe" in name)
-            if is_experts and name not in known:
-                owner = name.rpartition(".")[0]
-                self.skipped[owner] = UNKNOWN_EXPERTS
-                if "experts" not in owner.split("."):  # engines name the block so all the same
-                    self.skipped[f"{owner.rpartition('.')[0]}.experts"] = UNKNOWN_EXPERTS
+            if len(tensor.shape) == 3 and name not in known and (block := block_of_stack(name)):
+                self.skipped |= dict.fromkeys((name.rpartition(".")[0], block), UNKNOWN_EXPERTS)
 
     def _why_nothing_is_quantized(self) -> str:
         reasons = dict.fromkeys(self.kept, "already quantized to MXFP4") | self.skipped

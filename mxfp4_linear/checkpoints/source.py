@@ -31,12 +31,11 @@ class Source:
         self.layers: dict[str, FloatLayer] = {}
         self.packed: dict[str, StoredLayer] = {}
         quantized = set(self._stored.names)
+        experts = {name: list(self._unstack(name)) for name in checkpoint.tensors}
+        stacks = {layer.stored.name for layers in experts.values() for layer in layers}
         for name, members in self._stored.members.items():
-            unstacked = [
-                layer for tensor in members.values() for layer in self._unstack(tensor.name)
-            ]
-            if unstacked:
-                self.layers |= {layer.name: layer for layer in unstacked}
+            if own := stacks.intersection(tensor.name for tensor in members.values()):
+                self.layers |= {layer.name: layer for stack in own for layer in experts[stack]}
             elif name in quantized:
                 self.layers[name] = self._quantized_layer(name)
             elif (
@@ -111,20 +110,27 @@ class Source:
             f"{tensor_name}_bias" in tensors and not interleaved
         ):
             return
+        up = tensors.get(parent + stacks.up) if stacks.up else gate_up
+        if up is None or up.shape != gate_up.shape:
+            return
+        per_stack = 1 if stacks.up else 2
         match gate_up.shape, down.shape:
-            case (count, rows, columns), shape if shape == (count, columns, rows / 2):
-                hidden, inner, transposed = columns, rows // 2, False
-            case (count, rows, columns), shape if shape == (count, columns / 2, rows):
-                hidden, inner, transposed = rows, columns // 2, True
+            case (count, rows, columns), shape if shape == (count, columns, rows / per_stack):
+                hidden, inner, transposed = columns, rows // per_stack, False
+            case (count, rows, columns), shape if shape == (count, columns / per_stack, rows):
+                hidden, inner, transposed = rows, columns // per_stack, True
             case _:
                 return
         with naming(tensor_name):
             limits.check_experts(count)
-        parts = {p: (gate_up, rows) for p, rows in halves(2 * inner, interleaved).items()}
+        gates, ups = [range(inner)] * 2 if stacks.up else halves(2 * inner, interleaved).values()
+        parts = {
+            "gate_proj": (gate_up, gates),
+            "up_proj": (up, ups),
+            "down_proj": (down, range(hidden)),
+        }
         for index in range(count):
-            for projection, (stack, outputs) in (
-                parts | {"down_proj": (down, range(hidden))}
-            ).items():
+            for projection, (stack, outputs) in parts.items():
                 name = f"{parent}{stacks.experts}.{index}.{projection}"
                 with naming(stack.name):
                     yield self._expert(name, stack.name, index, outputs, transposed)

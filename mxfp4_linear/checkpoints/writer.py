@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from mxfp4_linear.checkpoints.exclusions import exclusion_patterns
 from mxfp4_linear.checkpoints.files.checkpoint import text_config
 from mxfp4_linear.checkpoints.formats import WRITERS, compressed_tensors, own, quark
 from mxfp4_linear.checkpoints.formats.description import Contents
@@ -21,7 +22,6 @@ from mxfp4_linear.recipe.architectures import (
 )
 from mxfp4_linear.recipe.selection import (
     check_groups_agree,
-    exclusion_patterns,
     is_head,
 )
 
@@ -49,6 +49,7 @@ class Output:
         """`operations` has each quantized layer, and `skipped` each float one with its reason."""
         self.operations, self.skipped = operations, skipped
         self._model_config = text_config(model_config)
+        self._model_type = model_config.get("model_type")
         self._interleaves = experts_form(self._model_config).interleaved and any(
             map(EXPERT_NAME.fullmatch, operations)
         )
@@ -113,7 +114,7 @@ class Output:
         contents = Contents(
             self._usual,
             {op: (list(layers), list(blocks)) for op, (layers, blocks) in exceptions.items()},
-            exclusion_patterns(skipped, has_float_head=not self._has_head),
+            exclusion_patterns(skipped, self.operations, self._model_type),
             rotated,
             unrotated,
             rotates_experts,

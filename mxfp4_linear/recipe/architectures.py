@@ -1,7 +1,7 @@
 """What we know of architectures: how engines fuse and cut each layer, and how experts are held."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -49,6 +49,8 @@ class FloatStacks(NamedTuple):
     gate_up: str
     down: str
     experts: str
+    up: str | None = None  # if it is a tensor of its own, and `gate_up` holds only the gates
+    in_transformers: str | None = None  # if it has no rule to rename `experts`
 
 
 FLOAT_STACKS = (
@@ -57,6 +59,13 @@ FLOAT_STACKS = (
         "block_sparse_moe.input_linear.weight",
         "block_sparse_moe.output_linear.weight",
         "block_sparse_moe.experts",
+    ),
+    FloatStacks(  # Step
+        "moe.gate_proj.weight",
+        "moe.down_proj.weight",
+        "moe.experts",
+        up="moe.up_proj.weight",
+        in_transformers="mlp.experts",
     ),
 )
 
@@ -70,6 +79,16 @@ class ExpertsForm(NamedTuple):
 _EXPERTS_FORMS = {
     "gpt_oss": ExpertsForm(interleaved=True, padded=True),
     "llama4_text": ExpertsForm(weighs_input=True),
+}
+
+# By the whole model's `model_type`: the layers that vLLM builds under unrelated names, and those.
+_ENGINE_ALIASES = {
+    "blip-2": (r"vision_model\.encoder\.", r"\.encoder\.layers\..*"),
+    "ergo": (r"\.feed_forward\.experts$", r".*\.shared_expert\..*"),  # stored as bare tensors
+    "zamba2": (
+        r"\.shared_transformer\.",
+        r"model\.(layers\.\d+\.)?(\w+_proj|feed_forward\..*|linear_[qkv]_adapter\..*)$",
+    ),
 }
 
 # These models keep `Conv1D` weights, which are [K, N]. Others use the same names for [N, K].
@@ -109,6 +128,22 @@ def fused_name(layer: str) -> str:
         return expert["experts"]
     parent, dot, leaf = layer.rpartition(".")
     return parent + dot + (role_of(layer).fused or leaf)
+
+
+def block_of_stack(tensor: str) -> str | None:
+    """Return the engines' name for the experts that a 3-D tensor holds, if it looks like theirs."""
+    owner, _, member = tensor.rpartition(".")
+    if "experts" in owner.split("."):
+        return owner
+    if member in NUMBERED_PROJECTIONS.values():
+        return f"{owner}.experts"
+    return f"{owner.rpartition('.')[0]}.experts" if re.search("expert|moe", tensor) else None
+
+
+def engine_aliases(layers: Collection[str], model_type: object) -> list[str]:
+    """Return expressions for the names that vLLM has for some of these layers."""
+    stored, built = _ENGINE_ALIASES.get(str(model_type), (None, ""))
+    return [built] if stored and any(re.search(stored, layer) for layer in layers) else []
 
 
 def size_keys(size: str) -> tuple[str, ...]:

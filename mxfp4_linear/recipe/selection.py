@@ -23,15 +23,15 @@ OPTIONAL = (OUTPUT_HEAD, TOWER, ROUTER, OUTSIDE, FLOAT_IN_ENGINES)
 Reasons = dict[str, str]  # by layer
 
 _TABLE_PART = re.compile(r"\w*emb(?:ed\w*)?|wte|wpe|\w*relative_attention_bias")
-_TOWER_PART = (
+TOWER_PART = (
     r"\w*(?:vision|visual|audio|image|speech|projector|resampler)\w*"
-    r"|vit|vpm|apm|mlp1|connector|qformer|vqmodel|sam_model"
+    r"|vit|vpm|apm|mlp1|merger|connector|qformer|vqmodel|sam_model"
 )
 # The first expression to match a whole dotted part of the name gives the reason.
 _REASON_OF_PART = {
     re.compile(expression): reason
     for expression, reason in {
-        _TOWER_PART: TOWER,
+        TOWER_PART: TOWER,
         r"\w*lm_head|embed_out|shared_head": OUTPUT_HEAD,
         _TABLE_PART.pattern: EMBEDDING,
         r"gate|\w*router\w*|shared_expert_gate|wg": ROUTER,
@@ -86,6 +86,7 @@ _FLOAT_IN_ENGINES_OF_MODEL = {
     "spark2_5": r"self_attn\.g_proj",
     "step3p5": r"self_attn\.g_proj",
     "step5": r"self_attn\.g_proj",
+    "zaya": r"experts\..*",
 }
 
 
@@ -177,20 +178,3 @@ def is_lookup_table(name: str) -> bool:
 
 def fused_groups(names: Iterable[str]) -> dict[str, list[str]]:
     return group_by_value({name: fused_name(name) for name in names})
-
-
-def exclusion_patterns(skipped: Mapping[str, str], has_float_head: bool = True) -> list[str]:
-    """Spell skipped layers for a config. Engines read names and `re:`, but no globs."""
-    names = [name for name in skipped if not is_lookup_table(name)]
-    # Loaders move towers under prefixes of their own, where the literal names would miss.
-    towers = {
-        next(part for part in name.split(".") if re.fullmatch(_TOWER_PART, part))
-        for name, reason in skipped.items()
-        if reason == TOWER
-    }
-    experts = {fused_name(name) for name in names if fused_name(name).endswith(".experts")}
-    return [
-        # A tied head has no tensor, but loaders still build the layer and must leave it alone.
-        *dict.fromkeys([*names, *sorted(experts), *[HEAD] * has_float_head]),
-        *(rf"re:(.*\.)?{tower}\..*" for tower in sorted(towers)),
-    ]

@@ -93,6 +93,18 @@ MODELS = {
         {"text_config": TEXT | {"model_type": "llama"}, "vision_config": VISION},
         14,
     ),
+    # Its checkpoints hold a block's experts in three stacks, under another name than the model's.
+    "step3p7": (
+        "Step3p7ForConditionalGeneration",
+        {
+            "text_config": TEXT
+            | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+            | {"share_expert_dim": 32, "mlp_layer_types": ["dense", "sparse"]}
+            | {"layer_types": ["full_attention"] * 2, "sliding_window": 16},
+            "vision_config": VISION | {"mlp_ratio": 1.0},
+        },
+        26,
+    ),
     "qwen3_vl_moe": (
         "Qwen3VLMoeForConditionalGeneration",
         {

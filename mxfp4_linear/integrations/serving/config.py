@@ -167,7 +167,7 @@ class CheckpointConfig(ServedConfig):
         raise NotImplementedError
 
     def stated_format(self, layer: Any, prefix: str, kind: Kind) -> LayerFormat | None:
-        name = prefix or "lm_head"
+        name = prefix or "lm_head" * (kind is Kind.HEAD)  # some models give a layer no name
         if kind is Kind.EXPERTS:
             if self.rotation and self.experts_block(layer, prefix).has_shared_expert:
                 raise MXFP4Error(

@@ -24,7 +24,7 @@ from mxfp4_linear.model.loader.quantizer import (
     MXFP4Quantizer,
     StoredConfig,
 )
-from mxfp4_linear.model.loader.rearranging import Rows, reversed_converters, trace
+from mxfp4_linear.model.loader.rearranging import Rows, experts_renaming, reversed_converters, trace
 from mxfp4_linear.model.smoothed import factors_of, smoothed_modules
 from mxfp4_linear.nn.experts import MXFP4Experts
 from mxfp4_linear.nn.linear import MXFP4Linear
@@ -112,7 +112,7 @@ def export(
             "experts in one form; quantize all of them, or none"
         )
     state |= _tensors(output, layers)
-    state = {names.numbered(key): tensor for key, tensor in state.items()}
+    state = {names.of_experts(key): tensor for key, tensor in state.items()}
     return state, drafts.tensors | _tensors(output, drafts.layers), output.config()
 
 
@@ -220,20 +220,21 @@ class _CheckpointNames:
         patterns = (p for c in get_model_conversion_mapping(model) for p in c.source_patterns)
         is_numbered = any(".w1." in pattern for pattern in patterns)
         self._numbers = {name: n for n, name in NUMBERED_PROJECTIONS.items() if is_numbered}
+        self._experts_renaming = experts_renaming(model)[::-1]
 
-    def numbered(self, key: str) -> str:
+    def of_experts(self, key: str) -> str:
         layer, _, member = key.rpartition(".")
         expert = EXPERT_NAME.fullmatch(layer)
         if expert and (number := self._numbers.get(expert["projection"])):
             return f"{expert['experts']}.{expert['index']}.{number}.{member}"
-        return key
+        return key.replace(*self._experts_renaming) if expert else key
 
     def of_layers(self, paths: Iterable[str]) -> dict[str, str]:
         """For layers that are only renamed, which a member of no known name shows."""
         paths = list(paths)
         tags = torch.arange(len(paths), device="cpu")
         stand_ins = {
-            self.numbered(f"{p}.stand_in"): tag for p, tag in zip(paths, tags, strict=True)
+            self.of_experts(f"{p}.stand_in"): tag for p, tag in zip(paths, tags, strict=True)
         }
         renamed = revert_weight_conversion(self.model, stand_ins)
         return {paths[int(tag)]: key.rpartition(".")[0] for key, tag in renamed.items()}

@@ -18,6 +18,7 @@ from mxfp4_linear.checkpoints.reader import LayerTensors, StoredLayer
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import BLOCK_SIZE
 from mxfp4_linear.model.linears import is_linear, linear_shape
+from mxfp4_linear.recipe.architectures import FLOAT_STACKS
 
 
 class RearrangedError(MXFP4Error):
@@ -100,6 +101,18 @@ def trace(model: Any, converters: list[WeightConverter], heights: Mapping[str, i
         else:
             tracing.untraceable += patterns
     return tracing
+
+
+def experts_renaming(model: Any) -> tuple[str, str]:
+    """Return a part of experts' names on disk, and what the model has for it.
+
+    Transformers renames some checkpoints' stacks, but has no rule for their experts one by one.
+    """
+    patterns = {p for c in get_model_conversion_mapping(model) for p in c.source_patterns}
+    for stacks in FLOAT_STACKS:
+        if stacks.in_transformers and stacks.gate_up in patterns:
+            return f".{stacks.experts}.", f".{stacks.in_transformers}."
+    return "", ""
 
 
 def reversed_converters(conversions: Iterable[Any]) -> list[Any]:

@@ -35,6 +35,7 @@ from mxfp4_linear.model.loader.rearranging import (
     Placed,
     RearrangedError,
     Rows,
+    experts_renaming,
     trace,
 )
 from mxfp4_linear.model.swap import unstack_around
@@ -54,6 +55,7 @@ class Skeleton:
         conversions = get_model_conversion_mapping(model)
         self._renamings = [c for c in conversions if isinstance(c, WeightRenaming)]
         self._converters = [c for c in conversions if isinstance(c, WeightConverter)]
+        self._experts_renaming = experts_renaming(model)
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         self._expert_biases: dict[str, StoredTensor] = {}
@@ -203,7 +205,7 @@ class Skeleton:
 
     def _renamed(self, layer: str) -> str:
         key: str = rename_source_key(f"{layer}.weight", self._renamings, [])[0]
-        return key.removesuffix(".weight")
+        return key.removesuffix(".weight").replace(*self._experts_renaming)
 
     def _spellings(self, *names: str) -> list[str]:
         """A checkpoint may have been saved with or without the head around the base model."""
