@@ -18,16 +18,20 @@ MXFP4_INLINE u32 own_tile(u32 tiles) {
   return workgroup / XCDS < run ? workgroup % XCDS * run + workgroup / XCDS : tiles;
 }
 
+// Only the vector unit divides. If its result stayed there, so would every address, and each load
+// would become a loop over the lanes. LLVM drops its own readfirstlane of a uniform value.
+MXFP4_INLINE u32 to_scalar_unit(u32 value) {
+  u32 scalar;
+  asm("s_nop 0\nv_readfirstlane_b32 %0, %1\ns_nop 4" : "=s"(scalar) : "v"(value));
+  return scalar;
+}
+
 // Tiles are counted down bands of BAND groups of tokens, so that those in flight share both
 // operands in their XCD's L2.
 MXFP4_INLINE Place place_of_tile(u32 tile, u32 token_groups) {
   const u32 top = tile / (BAND * GRID_WIDTH) * BAND, index = tile % (BAND * GRID_WIDTH);
   const u32 height = smaller<u32>(token_groups - top, BAND);
-  // The scalar unit cannot divide, and a result of the vector unit would drag every address there.
-  u32 inverse = 0;
-#pragma unroll
-  for (u32 each = 1; each <= BAND; ++each) inverse |= (height == each) * (0x7fffffff / each + 1);
-  const u32 column = u64(index) * inverse >> 31;
+  const u32 column = to_scalar_unit(index / height);
   __builtin_assume(column < GRID_WIDTH);
   return place_of(column / ROW_GROUPS, column % ROW_GROUPS, top + index - column * height);
 }
