@@ -13,7 +13,16 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
-FOUND_IF_INSTALLED = ("aiter", "humming", "peft", "sglang", "triton", "triton_kernels", "vllm")
+FOUND_IF_INSTALLED = (
+    "aiter",
+    "cuda",
+    "humming",
+    "peft",
+    "sglang",
+    "triton",
+    "triton_kernels",
+    "vllm",
+)
 GENERATE = """
 import sys, torch, mxfp4_linear
 assert mxfp4_linear.__file__.startswith(sys.argv[1]), mxfp4_linear.__file__

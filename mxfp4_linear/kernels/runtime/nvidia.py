@@ -1,56 +1,53 @@
-"""NVRTC and the CUDA driver."""
+"""NVRTC and the CUDA driver.
+
+`cuda-pathfinder` and `cuda-bindings` come with CUDA builds of torch and with no others, so they are
+imported on first use. The calls themselves go through ctypes, as HIP's do.
+"""
 
 import ctypes
 import functools
 import struct
-import sys
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
+from typing import Any
 
 import torch
 
 from mxfp4_linear.kernels.runtime.compiler import Compiler, open_library
 from mxfp4_linear.kernels.runtime.driver import Driver
 
-# Values and layouts from cuda.h, under its names.
-CUDA_ERROR_INVALID_CONTEXT = 201
-CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
-CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT = 9
-CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
-CU_TENSOR_MAP_DATA_TYPE_UINT8 = 0
-CU_TENSOR_MAP_INTERLEAVE_NONE = 0
-CU_TENSOR_MAP_SWIZZLE_OF_BYTES = {32: 1, 64: 2, 128: 3}
-CU_TENSOR_MAP_L2_PROMOTION_L2_128B = 2
-CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE = 0
-LAUNCH_CONFIG = struct.Struct("7I P P I 4x")  # grid, block, shared bytes, stream, attributes, count
-LAUNCH_ATTRIBUTE = struct.Struct("I 4x i 60x")
-TENSOR_MAP_BYTES = 128
-
-_OVERLAP_ATTRIBUTE = ctypes.create_string_buffer(
-    LAUNCH_ATTRIBUTE.pack(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
-)
+_TENSOR_MAP_BYTES = 128
 
 Launch = Callable[[], None]
 
 
 @functools.cache
 def nvrtc() -> Compiler:
-    """Open the NVRTC that matches torch. Raises `OSError` if there is none."""
-    majors = [torch.version.cuda.partition(".")[0]] if torch.version.cuda else ["13", "12"]
-    names = [f"libnvrtc.so.{major}" for major in majors]
-    in_wheels = [
-        path
-        for name in names
-        for folder in sys.path
-        for path in Path(folder).glob(f"nvidia/*/lib/{name}")
-    ]
-    if in_wheels:
-        # NVRTC opens this companion by bare name, which fails in a folder off the library path.
-        for builtins in in_wheels[0].parent.glob("libnvrtc-builtins.so.*"):
-            with suppress(OSError):
-                ctypes.CDLL(str(builtins))
-    return Compiler(open_library([*in_wheels, *names]), prefix="nvrtc", binary="CUBIN")
+    """Open the NVRTC that came with torch. Raises `OSError` if there is none."""
+    try:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        path = load_nvidia_dynamic_lib("nvrtc").abs_path
+        _bindings()
+    except (ImportError, RuntimeError) as error:
+        raise OSError(str(error).partition("\n")[0]) from error
+    return Compiler(ctypes.CDLL(path), prefix="nvrtc", binary="CUBIN")
+
+
+@functools.cache
+def _bindings() -> Any:
+    """The constants and structures of cuda.h."""
+    from cuda.bindings import driver
+
+    return driver
+
+
+@functools.cache
+def _pdl_attributes() -> list[Any]:
+    cuda = _bindings()
+    attribute = cuda.CUlaunchAttribute()
+    attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return [attribute]
 
 
 class CudaDriver(Driver):
@@ -70,7 +67,7 @@ class CudaDriver(Driver):
     def call_on(self, device_index: int, name: str, *arguments: object) -> None:
         function = getattr(self.library, "cu" + name)
         if status := function(*arguments):
-            if status == CUDA_ERROR_INVALID_CONTEXT:
+            if status == _bindings().CUresult.CUDA_ERROR_INVALID_CONTEXT:
                 self.bind_context(device_index)
                 status = function(*arguments)
             self.check(name, status)
@@ -88,27 +85,29 @@ class Kernel:
         self._driver, self._device_index = driver(), device_index
         self._driver.bind_context(device_index)
         self.function = self._driver.load_function(binary, name)
-        limit = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        attributes = _bindings().CUfunction_attribute
+        limit = int(attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)
         self._driver.call("FuncSetAttribute", self.function, limit, shared_limit)
         # An SM must fall idle to give more of its cache to shared memory, so a kernel that asked
         # for less would keep the next one from starting beside it.
-        share = CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        share = int(attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT)
         if shared_limit == 0:
             self._driver.call("FuncSetAttribute", self.function, share, 100)
 
     def bind(
-        self, stream: int, blocks: int, threads: int, shared: int, overlap: bool, *arguments: bytes
+        self, stream: int, blocks: int, threads: int, shared: int, pdl: bool, *arguments: bytes
     ) -> Launch:
         """Return a launch to make any number of times. Each argument is one parameter's bytes.
 
-        With `overlap` (programmatic dependent launch, from Hopper on) the kernel may start before
+        With `pdl` (programmatic dependent launch, from Hopper on) the kernel may start before
         the previous one ends, and must itself wait before it touches memory.
         """
-        attributes = ctypes.addressof(_OVERLAP_ATTRIBUTE)
-        config = LAUNCH_CONFIG.pack(
-            blocks, 1, 1, threads, 1, 1, shared, stream, attributes, overlap
+        call = (
+            _launch_config(stream, blocks, threads, shared, pdl),
+            self.function,
+            (ctypes.c_char_p * len(arguments))(*arguments),
+            None,
         )
-        call = config, self.function, (ctypes.c_char_p * len(arguments))(*arguments), None
         launch_kernel = self._driver.library.cuLaunchKernelEx
 
         def launch() -> None:
@@ -116,6 +115,18 @@ class Kernel:
                 self._driver.call_on(self._device_index, "LaunchKernelEx", *call)
 
         return launch
+
+
+@functools.lru_cache(maxsize=4096)
+def _launch_config(stream: int, blocks: int, threads: int, shared: int, pdl: bool) -> Any:
+    """Remembered, since filling one costs about as much as a launch."""
+    config = _bindings().CUlaunchConfig()
+    config.gridDimX, config.blockDimX, config.sharedMemBytes = blocks, threads, shared
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.hStream, config.attrs, config.numAttrs = stream, _pdl_attributes(), pdl
+    pointer: Any = ctypes.c_void_p(config.getPtr())
+    pointer.owner = config
+    return pointer
 
 
 def allocate(size: int, stream: int) -> int:
@@ -138,22 +149,22 @@ def tensor_map(
 
     The result holds only these numbers, so it stays valid whichever tensor has the address next.
     """
-    buffer = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
-    aligned = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % TENSOR_MAP_BYTES
+    cuda, buffer = _bindings(), ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
+    aligned = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % _TENSOR_MAP_BYTES
     driver().call_on(
         device_index,
         "TensorMapEncodeTiled",
         ctypes.c_void_p(aligned),
-        CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8),
         len(sizes),
         ctypes.c_void_p(address),
         struct.pack(f"{len(sizes)}Q", *sizes),
         struct.pack(f"{len(strides)}Q", *strides),
         struct.pack(f"{len(box)}I", *box),
         struct.pack("3I", 1, 1, 1),
-        CU_TENSOR_MAP_INTERLEAVE_NONE,
-        CU_TENSOR_MAP_SWIZZLE_OF_BYTES[box[0]],
-        CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+        int(getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[0]}B")),
+        int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+        int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
     )
-    return ctypes.string_at(aligned, TENSOR_MAP_BYTES)
+    return ctypes.string_at(aligned, _TENSOR_MAP_BYTES)
