@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from mxfp4_linear.bench import aiter_peer, ours
-from mxfp4_linear.bench.peers import bf16, cpu
+from mxfp4_linear.bench.peers import bf16, cpu, fp8
 from mxfp4_linear.bench.shapes import ExpertShape, Shape, StepShape
 from mxfp4_linear.bench.workloads import Call, Layer, Plain
 from mxfp4_linear.kernels import aiter
@@ -25,6 +25,7 @@ AITER = "aiter"
 TRITON_KERNELS = "triton_kernels"
 PLAIN_READ = "plain read"
 TORCH_INT4 = "torch INT4"
+FP8 = "cuBLAS FP8"
 # Its FP8 inputs are not rounded bit for bit as ours are, and that rounding changes a result by 3%.
 _HUMMING_MODES = (
     ("Humming W4A16", "bfloat16", W4A16, 0.01),
@@ -90,6 +91,8 @@ def _peers(device: torch.device) -> Iterator[Contender]:
             TORCH_INT4, Shape, cpu.int4, _gated(W4A16), cpu.INT4_TOLERANCE, cpu.INT4_BITS
         )
         yield Contender(PLAIN_READ, Shape, cpu.read, None)
+    if architecture.is_nvidia and architecture.capability >= 89:
+        yield Contender(FP8, Shape, fp8.layer, _gated(W4A16), 0.06, weight_bits=8)
     if not _runs_triton(device):
         return
     yield baseline(StepShape, partial(_peer("between:step"), bf16.layers))

@@ -17,9 +17,9 @@ Call = Callable[[], torch.Tensor]
 Layer = Callable[[torch.Tensor], torch.Tensor]
 
 EPSILON = 1e-5
-_FEWEST_BLOCKS = 8  # in a step's graph, so that its own launch counts for little
+_MIN_BLOCKS = 8  # in a step's graph, so that its own launch counts for little
 _ROUTINGS = 12
-_MOST_COPIES_OF_EXPERTS = 4
+_MAX_COPIES_OF_EXPERTS = 4
 _DISTINCT_ROWS = 509  # of a weight, so that drawing one is quick
 
 _Made = TypeVar("_Made")
@@ -124,7 +124,7 @@ class StepWorkload(Workload):
     def calls(self, build: Callable[..., list[Call]], weight_bits: float) -> list[Call]:
         copies = self._copies(sum(n * k for n, k in self.shape.layers), weight_bits)
         calls = build(self.x, self.residual, self.norm_weight, self.block, copies)
-        return calls * -(-_FEWEST_BLOCKS // len(calls))
+        return calls * -(-_MIN_BLOCKS // len(calls))
 
     def expected(self, operation: Operation, tokens: torch.Tensor) -> torch.Tensor:
         residual, block = self.x[tokens] + self.residual[tokens], self.block
@@ -147,7 +147,7 @@ class ExpertsWorkload(Workload):
 
     def calls(self, build: Callable[..., list[Call]], weight_bits: float) -> list[Call]:
         of_one_token = 3 * self.shape.top_k * self.shape.hidden * self.shape.inner
-        copies = min(self._copies(of_one_token, weight_bits), _MOST_COPIES_OF_EXPERTS)
+        copies = min(self._copies(of_one_token, weight_bits), _MAX_COPIES_OF_EXPERTS)
         return build(self.x, self.gate_up, self.down, self.routings, copies)
 
     def expected(self, operation: Operation, tokens: torch.Tensor) -> torch.Tensor:
