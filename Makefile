@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
-KERNEL_SOURCE := $(wildcard mxfp4_linear/kernels/*/source/*)
+KERNEL_SOURCE := $(wildcard mxfp4_linear/kernels/*/source/* mxfp4_linear/kernels/cuda/*/*.cu*)
 # Without cached bytecode, every test process would compile torch and Transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -15,12 +15,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import lru_cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import typer
 
 from mxfp4_linear.kernels import cuda, reference
-from mxfp4_linear.kernels.cuda import cost, fitted
+from mxfp4_linear.kernels.cuda import cost
 from mxfp4_linear.kernels.cuda.programs import programs_for
 from mxfp4_linear.kernels.dispatch.tuning import Choice
 from mxfp4_linear.kernels.hardware import H100
@@ -38,7 +39,7 @@ LAYERS = [  # N, K
 ]
 NORMED_LAYERS = [(6144, 4096, False), (14336, 4096, True), (4864, 896, True)]  # N, K, gated
 EXPERTS = [(32, 4, 2880, 2880), (128, 8, 2048, 768), (64, 6, 2048, 1408), (8, 2, 4096, 7168)]
-TOKENS = (1, 4, 8, 16, 32, 64, 96, 128, 192, 256, 320, 448, 704, 1024, 4096)
+TOKENS = (1, 4, 8, 16, 32, 64, 96, 128, 192, 256, 320, 448, 704, 1024, 2048, 4096)
 EXPERT_TOKENS = (1, 2, 4, 8, 16, 128, 512, 2048)
 PLANS_TO_TIME = 4  # of each family for each problem, the best by today's estimate
 DEVICE = torch.device("cuda", 0)
@@ -46,16 +47,16 @@ DEVICE = torch.device("cuda", 0)
 app = typer.Typer()
 
 
-def rows_to_time():
+def rows_to_time(schemes):
     """Each problem as the fields that the file records."""
-    for (n, k), tokens, scheme in itertools.product(LAYERS, TOKENS, SCHEMES):
+    for (n, k), tokens, scheme in itertools.product(LAYERS, TOKENS, schemes):
         if tokens * n * k < 5e11:
             yield {"scheme": scheme, "tokens": tokens, "n": n, "k": k}
         if 1 < tokens <= 32 and n * k < 2e7:  # where rotation changes the choice
             yield {"scheme": scheme, "tokens": tokens, "n": n, "k": k, "rotate": True}
-    for (n, k, gated), tokens, scheme in itertools.product(NORMED_LAYERS, TOKENS[:8], SCHEMES):
+    for (n, k, gated), tokens, scheme in itertools.product(NORMED_LAYERS, TOKENS[:8], schemes):
         yield {"scheme": scheme, "tokens": tokens, "n": n, "k": k, "norm": True, "gated": gated}
-    for (*routing, k, n), tokens, scheme in itertools.product(EXPERTS, EXPERT_TOKENS, SCHEMES):
+    for (*routing, k, n), tokens, scheme in itertools.product(EXPERTS, EXPERT_TOKENS, schemes):
         yield {
             "scheme": scheme,
             "tokens": tokens,
@@ -74,21 +75,19 @@ def problem_of(scheme, tokens, n, k, rotate=False, norm=False, gated=False, rout
 
 def plans_to_time(problem):
     plans, seen = cuda.candidates(problem), Counter()
-    hopeless = 1.4 * cost.microseconds(problem, plans[0])
+    hopeless = 1.4 * plans[0].microseconds(problem)
     for plan in plans:
-        family = cost.family_of(problem, plan)
+        family = plan.family(problem)
         seen[family] += 1
         wanted = PLANS_TO_TIME * (2 if family == "few_pairs" else 1)
-        if seen[family] == 1 or (
-            seen[family] <= wanted and cost.microseconds(problem, plan) < hopeless
-        ):
+        if seen[family] == 1 or (seen[family] <= wanted and plan.microseconds(problem) < hopeless):
             yield plan
 
 
 @app.command()
-def measure(times: Path):
+def measure(times: Path, scheme: list[str] | None = None):
     with times.open("a", buffering=1) as file, ThreadPoolExecutor() as pool:
-        rows, compiling = list(rows_to_time()), {}
+        rows, compiling = list(rows_to_time(scheme or SCHEMES)), {}
         for problem in (problem_of(**row) for row in rows):
             for plan in plans_to_time(problem):
                 for program in programs_for(problem, plan):
@@ -107,14 +106,19 @@ def time_plans(problem):
     if problem.operation.norm:
         first_token[-1] = rest[-1]._replace(residual=x[:1], new_residual=torch.empty_like(x[:1]))
     expected = reference.prepare(problem, None, DEVICE)(x[:1], *first_token).float()
+    graphs = {}
     for plan in plans_to_time(problem):
         launch = cuda.prepare(problem, plan, DEVICE)
         error = (launch(*calls[0])[:1] - expected).norm() / expected.norm()
         if not error < 0.05:
             print(f"WRONG, and left out: {plan} for {problem}")
             continue
-        graph = timing.CapturedCalls([partial(launch, *call) for call in calls])
-        yield plan, round(statistics.median(graph.replay_microseconds(3)), 2)
+        graphs[plan] = timing.CapturedCalls([partial(launch, *call) for call in calls])
+    # There and back, since the clock falls as the card warms to its work.
+    samples = defaultdict(list)
+    for plan in [*graphs, *reversed(graphs)]:
+        samples[plan] += graphs[plan].replay_microseconds(2)
+    return [(plan, round(statistics.median(times), 2)) for plan, times in samples.items()]
 
 
 def operands(problem):
@@ -164,13 +168,16 @@ def fit(times: Path, steps: int = 3000, keep: list[str] | None = None):
     `--keep FAMILY` leaves the weights of a family whose kernel has not changed.
     """
     works, families, samples, measured, groups = read_samples(times)
-    start = torch.tensor(list(fitted.COSTS.values()), dtype=torch.float64).log()
+    names = list(cost.COSTS["decode"])
+    start = [[weights[name] for name in names] for weights in cost.COSTS.values()]
+    start = torch.tensor(start, dtype=torch.float64).log()
     logs = start.clone().requires_grad_()
     slowdown = measured[groups].where(groups >= 0, measured.max()).log()
     slowdown = slowdown - slowdown.amin(1, keepdim=True)
 
     def estimates():
-        parts = cost.nanoseconds(works, fitted.Costs(*logs.exp().T[:, families])) / 1000
+        costs = dict(zip(names, logs.exp().T[:, families], strict=True))
+        parts = cost.nanoseconds(works, SimpleNamespace(**costs)) / 1000
         return torch.zeros_like(measured).index_add(0, samples, parts).log()
 
     optimizer = torch.optim.Adam([logs], lr=0.02)
@@ -181,31 +188,29 @@ def fit(times: Path, steps: int = 3000, keep: list[str] | None = None):
         loss = (odds * slowdown).sum(1).mean() + error / 4 + 2e-4 * (logs - start).square().mean()
         optimizer.zero_grad()
         loss.backward()
-        logs.grad[[family in (keep or ()) for family in fitted.COSTS]] = 0
+        logs.grad[[family in (keep or ()) for family in cost.COSTS]] = 0
         optimizer.step()
 
     chosen = estimates()[groups].where(groups >= 0, torch.inf).argmin(1, keepdim=True)
     lost = slowdown.gather(1, chosen).exp() - 1
     print(f"The chosen plan is {lost.mean():.1%} slower than the best, {lost.max():.0%} at worst.")
     weights = {
-        family: fitted.Costs(*(float(f"{value:.3g}") for value in values))._asdict()
-        for family, values in zip(fitted.COSTS, logs.exp().tolist(), strict=True)
+        family: {name: float(f"{value:.3g}") for name, value in zip(names, values, strict=True)}
+        for family, values in zip(cost.COSTS, logs.exp().tolist(), strict=True)
     }
-    Path(str(fitted.FILE)).write_text(json.dumps(weights, indent=1) + "\n")
+    Path(str(cost.FILE)).write_text(json.dumps(weights, indent=1) + "\n")
 
 
 def read_samples(times):
     """Return columns for the projections, then the times, and each problem's indices in those."""
     works, families, samples, measured, groups = [], [], [], [], defaultdict(list)
     for row in map(json.loads, times.read_text().splitlines()):
-        problem, plan = (
-            problem_of(**row["problem"]),
-            Choice("cuda", row["kernel"], row["plan"]).as_plan(cuda.PLANS),
-        )
+        problem = problem_of(**row["problem"])
+        plan = Choice("cuda", row["kernel"], row["plan"]).as_plan(cuda.PLANS)
         if plan and cuda.accepts(problem, plan):
-            for projection in cost.projections(problem, plan):
-                works.append(cost.work_of(*projection))
-                families.append(list(fitted.COSTS).index(cost.family_of(*projection)))
+            for work, family in plan.cost_terms(problem):
+                works.append(work)
+                families.append(list(cost.COSTS).index(family))
                 samples.append(len(measured))
             groups[problem].append(len(measured))
             measured.append(row["us"])

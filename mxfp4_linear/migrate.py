@@ -119,9 +119,17 @@ def mark_rotated(state: Mapping[str, Any], model: Any) -> dict[str, Any]:
 
 
 def _with_kernel(entry: dict[str, Any]) -> dict[str, Any]:
-    plan = entry.get("plan")
+    plan: Any = entry.get("plan")
     stored = entry.get("backend"), set(plan) if isinstance(plan, dict) else None
     for backend, kernel, fields in _KERNELS_OF_VERSION_1:
         if stored == (backend, set(fields.split())):
-            return entry | {"kernel": kernel}
+            kept = {name: plan[name] for name in plan if not _is_obsolete(kernel, plan, name)}
+            return entry | {"kernel": kernel, "plan": kept}
     return entry | {"kernel": "unknown"}
+
+
+def _is_obsolete(kernel: str, plan: dict[str, Any], field: str) -> bool:
+    """CUDA's GEMM no longer takes FP8, so a plan that asks for it keeps the field, and warns."""
+    if kernel.startswith("gemm") and field == "float8":
+        return plan[field] is False
+    return kernel == "stream" and field in ("spans", "decodes_ahead")

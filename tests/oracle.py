@@ -1,8 +1,11 @@
 """The numerical contract in float64, sharing no arithmetic with the product."""
 
+from functools import partial
+
 import torch
 
 from mxfp4_linear.operation import scheme_named
+from tests import hopper_sums
 
 MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
 VALUES = torch.cat([MAGNITUDES, -MAGNITUDES])
@@ -80,37 +83,15 @@ def effective_input(x, scheme, rotated=False, static_scale=None):
     return rounding_of(scheme)(rotate(x) if rotated else x, x.dtype, static_scale, None)
 
 
-def exact_product(inputs, weight):
+def exact_product(inputs, weight, **_):
     return inputs @ weight.T
 
 
-def hopper_float8_product(inputs, weight):
-    """The sums that Hopper's FP8 instructions give, which cut towards zero.
-
-    An instruction takes one word of each of a step's four blocks. It lines those 32 products and
-    its running sum up with the largest, and keeps 14 bits.
-    """
-
-    def words(matrix):  # [step][instruction][row][element]
-        padded = torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % 128))
-        return padded.unflatten(1, (-1, 4, 4, 8)).permute(1, 3, 0, 2, 4).flatten(3)
-
-    def leading_bit(values):
-        return (values.view(torch.int64) & 0x7FF << 52).view(torch.float64)
-
-    def cut(values, top):
-        return values - values.fmod(top.clamp(min=2.0**-300) / 2**13)
-
-    total = inputs.new_zeros(len(inputs), len(weight))
-    for step in zip(words(inputs), words(weight), strict=True):
-        running = torch.zeros_like(total)
-        for left, right in zip(*step, strict=True):
-            top = (leading_bit(left)[:, None] * leading_bit(right)).amax(2)
-            top = top.maximum(leading_bit(running))
-            running = cut(running, top) + cut(left[:, None] * right, top[..., None]).sum(2)
-            running = cut(running, leading_bit(running))
-        total += running
-    return total
+def product_of(plan, scheme):
+    """The sums that a plan should give, before float32's error."""
+    if plan.backend != "cuda" or not getattr(plan, "float8", False):
+        return exact_product
+    return partial(hopper_sums.product, plan, scheme_named(scheme).rounds_to_mxfp4)
 
 
 def assert_matches(
@@ -133,7 +114,8 @@ def assert_matches(
     assert y.shape == (*x.shape[:-1], len(packed))
     inputs = effective_input(x.detach().reshape(-1, x.shape[-1]), scheme, rotated, static_scale)
     weight = decode(packed.to(x.device), scales.to(x.device))
-    exact, magnitude = product(inputs, weight), inputs.abs() @ weight.abs().T
+    exact = product(inputs, weight, static_scale=static_scale)
+    magnitude = inputs.abs() @ weight.abs().T
     if bias is not None:
         offsets = bias.detach().to(x.device).double()
         exact, magnitude = exact + offsets, magnitude + offsets.abs()
@@ -175,7 +157,8 @@ def random_input(m, k, dtype=torch.bfloat16, seed=1, device="cpu"):
 
 
 def sum_bits_of(plan, scheme="w4a4"):
-    """Hopper's FP8 instructions keep about 14 bits while they add up one step of 128 products.
+    """Hopper's FP8 instructions keep about 14 bits of their sum. This is what a test allows
+    them when it may not know their operands, or their order, to the last bit.
 
     They cut each product, and those of FP8 inputs have more bits to lose than those of FP4 ones.
     """

@@ -5,6 +5,8 @@ its exact result with a doubt, and only elements that lie near a boundary widen 
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -63,6 +65,7 @@ def assert_fused_matches(
     new_residual=None,
     rotated=False,
     sum_bits=20,
+    product=oracle.exact_product,
 ):
     """`up` and `gate` are `Weight`s or tuples, and `activation` is an `Activation`."""
     up, gate = (each and Weight(*each).to(x.device) for each in (up, gate))
@@ -76,7 +79,7 @@ def assert_fused_matches(
     if norm_weight is not None:
         values = values / (values.square().mean(1, True) + epsilon).sqrt() * norm_weight.detach()
         doubt = 2.0**-_NORM_BITS * values.abs()
-    layer = _Layer(scheme, rotated, dtype, sum_bits)
+    layer = _Layer(scheme, rotated, dtype, sum_bits, product)
     oracle.assert_within(y, *layer.activated(values, doubt, up, gate, activation), is_finite)
 
 
@@ -93,14 +96,19 @@ def assert_experts_match(
     weighs_input=False,
     rotated=False,
     sum_bits=20,
+    product=oracle.exact_product,
 ):
     """`gate` (or None), `up` and `down` are stacked `Weight`s or tuples."""
     assert (y.dtype, y.shape) == (x.dtype, x.shape)
     gate, up, down = (each and Weight(*each).to(x.device) for each in (gate, up, down))
-    layer, values = _Layer(scheme, rotated, x.dtype, sum_bits), x.detach().double()
+    values = x.detach().double()
     exact, doubt = torch.zeros_like(values), torch.zeros_like(values)
     is_real = (top_k_index >= 0) & (top_k_index < len(up.packed))
+    loads = top_k_index[is_real].bincount().tolist()
     for expert in top_k_index[is_real].unique().tolist():
+        layer = _Layer(
+            scheme, rotated, x.dtype, sum_bits, partial(product, experts=(loads, expert))
+        )
         tokens, slots = torch.where(top_k_index == expert)
         rows, factor = values[tokens], top_k_weights.detach()[tokens, slots, None].double()
         if weighs_input:
@@ -141,6 +149,7 @@ class _Layer(NamedTuple):
     rotated: bool
     dtype: torch.dtype
     sum_bits: int
+    product: Callable
 
     def rounded(self, values, doubt):
         low, middle, high = ((values + lean * doubt).to(self.dtype).double() for lean in (-1, 0, 1))
@@ -165,20 +174,25 @@ class _Layer(NamedTuple):
         # A token's scale may lie between its two ends, which moves a flipped element a bit further.
         return middle, 1.25 * (torch.stack(corners) - middle).abs().amax(0)
 
-    def sums(self, inputs, doubt, weight):
+    def sums(self, inputs, doubt, weight, gated=False):
         matrix = oracle.decode(weight.packed, weight.scales).T
         bias = 0 if weight.bias is None else weight.bias.double()
         # Flips meet weights of random sign, so many of them add up as noise does.
         flips = torch.minimum(doubt @ matrix.abs(), 4 * (doubt.square() @ matrix.square()).sqrt())
         magnitude = inputs.abs() @ matrix.abs() + abs(bias)
-        return inputs @ matrix + bias, flips + 2.0**-self.sum_bits * magnitude
+        sums = self.product(inputs, matrix.T, static_scale=weight.input_scale, gated=gated)
+        return sums + bias, flips + 2.0**-self.sum_bits * magnitude
 
     def activated(self, values, doubt, up, gate, activation):
         inputs = self.inputs(values, doubt, up)
-        u, u_doubt = self.sums(*inputs, up)
+        u, u_doubt = self.sums(*inputs, up, gate is not None)
         if activation is None:
             return u, u_doubt
-        g, g_doubt = self.sums(*inputs, gate) if gate else (None, None)
+        g, g_doubt = (
+            self.sums(*inputs, gate._replace(input_scale=up.input_scale), True)
+            if gate
+            else (None, None)
+        )
         exact = activate(activation, g, u)
         corners = [
             activate(activation, g + g_lean * g_doubt if gate else None, u + u_lean * u_doubt)

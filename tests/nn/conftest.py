@@ -35,8 +35,9 @@ class Backend:
     def check(self, x, packed, scales, bias=None, scheme="w4a4", rotate=False, input_scale=None):
         layer, x = self.layer(packed, scales, bias, scheme, rotate, input_scale), x.to(self.device)
         y = layer(x)
-        bits = oracle.sum_bits_of(layer.plan(max(x[..., 0].numel(), 1), x.dtype), scheme)
-        arguments = (y, x, packed, scales, bias, scheme, rotate, bits)
+        plan = layer.plan(max(x[..., 0].numel(), 1), x.dtype)
+        bits, product = oracle.sum_bits_of(plan, scheme), oracle.product_of(plan, scheme)
+        arguments = (y, x, packed, scales, bias, scheme, rotate, bits, product)
         oracle.assert_matches(*arguments, static_scale=input_scale)
         return y
 

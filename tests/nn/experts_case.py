@@ -58,5 +58,6 @@ class Case:
         oracle_fused.assert_experts_match(
             *(y, x, self.gate, self.up, self.down, index, factors, self.scheme, self.activation),
             *(self.weighs_input, self.rotate, oracle.sum_bits_of(plan, self.scheme)),
+            oracle.product_of(plan, self.scheme),
         )
         return y

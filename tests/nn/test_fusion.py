@@ -82,6 +82,7 @@ class Case:
             *(self.module.norm.weight if self.norm else None, 0.5, residual, total),
             rotated=self.rotate,
             sum_bits=oracle.sum_bits_of(plan, self.scheme),
+            product=oracle.product_of(plan, self.scheme),
         )
 
 

@@ -44,11 +44,12 @@ def test_a_graph_follows_new_weights_of_any_range(gpu_backend, scheme, tokens, d
     x = random_input(tokens, 704, dtype, device="cuda")
     x[0, 32:] = 0  # this token sees one block of each row, however small
     graph, y = capture(lambda: layer(x))
-    bits = oracle.sum_bits_of(layer.plan(tokens, dtype), scheme)
+    plan = layer.plan(tokens, dtype)
+    bits, product = oracle.sum_bits_of(plan, scheme), oracle.product_of(plan, scheme)
     packed, scales = random_weight(100, 704, seed=3, scale_bytes=scale_bytes)
     layer.load_state_dict({"weight": packed, "weight_scale": scales})
     graph.replay()
-    oracle.assert_matches(y, x, packed, scales, scheme=scheme, sum_bits=bits)
+    oracle.assert_matches(y, x, packed, scales, scheme=scheme, sum_bits=bits, product=product)
 
 
 @pytest.mark.parametrize("tokens", [4, 64])

@@ -16,7 +16,7 @@ from mxfp4_linear.operation import ACTIVATIONS, Operation
 
 FILES = sorted((Path(__file__).parents[1] / "data" / "tuning").glob("*.json"))
 # The (backend, kernel) pairs that have lost stored plans. Those warn, and the rules choose.
-RETIRED = set()
+RETIRED = {("cuda", kernel) for kernel in ("gemm", "prefill", "prefill_stream_k", "stream")}
 
 
 @pytest.fixture(params=FILES, ids=lambda path: path.stem)
@@ -57,7 +57,10 @@ def test_dispatch_follows_every_entry(stored):
             assert plan == planning.plan_by_rules(problem)
         else:
             assert (plan.backend, plan.kernel) == (entry["backend"], kernel), entry
-            assert entry["plan"].items() <= asdict(plan).items()
+            kept = asdict(plan)
+            assert entry["plan"].keys() - kept.keys() <= {"float8", "spans", "decodes_ahead"}
+            assert all(kept.get(name, value) == value for name, value in entry["plan"].items())
+            assert kept.get("float8", False) == entry["plan"].get("float8", False)
 
 
 def test_rewriting_a_file_keeps_every_entry(stored):

@@ -2,21 +2,14 @@
 
 import torch
 
+from mxfp4_linear.kernels.cuda.decode import DecodePlan, WholeTokensPlan
+from mxfp4_linear.kernels.cuda.experts import FewPairsPlan
+from mxfp4_linear.kernels.cuda.gemm import GemmPlan, ScratchSplitPlan
 from mxfp4_linear.kernels.cuda.launch import DenseLauncher, ExpertsLauncher
-from mxfp4_linear.kernels.cuda.limits import is_valid
-from mxfp4_linear.kernels.cuda.plans import (
-    CudaPlan,
-    DecodePlan,
-    FewPairsPlan,
-    GemmPlan,
-    PrefillPlan,
-    ScratchSplitPlan,
-    StreamKPrefillPlan,
-    WholeTokensPlan,
-)
+from mxfp4_linear.kernels.cuda.plans import CudaPlan
 from mxfp4_linear.kernels.cuda.programs import ROUNDINGS
 from mxfp4_linear.kernels.cuda.rules import ranked_plans
-from mxfp4_linear.kernels.cuda.stream_plan import StreamPlan
+from mxfp4_linear.kernels.cuda.stream import StreamPlan
 from mxfp4_linear.kernels.hardware import Architecture
 from mxfp4_linear.kernels.problem import Launcher, Plan, Problem, Support
 from mxfp4_linear.kernels.runtime import nvidia
@@ -26,10 +19,7 @@ SUPPORT = Support(
     features=("rotate", "static_scale", "activation", "norm", "residual", "weighs_input"),
     experts=True,
 )
-PLANS = (
-    *(DecodePlan, WholeTokensPlan, FewPairsPlan),
-    *(GemmPlan, ScratchSplitPlan, PrefillPlan, StreamKPrefillPlan, StreamPlan),
-)
+PLANS = (DecodePlan, WholeTokensPlan, FewPairsPlan, GemmPlan, ScratchSplitPlan, StreamPlan)
 
 
 def plan(problem: Problem) -> Plan:
@@ -41,7 +31,7 @@ def candidates(problem: Problem) -> tuple[CudaPlan, ...]:
 
 
 def accepts(problem: Problem, plan: Plan) -> bool:
-    return isinstance(plan, CudaPlan) and is_valid(problem, plan)
+    return isinstance(plan, CudaPlan) and plan.is_valid(problem)
 
 
 def missing(architecture: Architecture) -> str | None:
@@ -50,7 +40,7 @@ def missing(architecture: Architecture) -> str | None:
     try:
         nvidia.nvrtc()
     except OSError as error:
-        return f"NVRTC, which comes with PyTorch's CUDA builds, does not load ({error})"
+        return f"NVRTC or cuda-bindings, which come with CUDA builds of torch, is missing ({error})"
     return None
 
 

@@ -20,18 +20,17 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class Call(ctypes.Structure):
-    """Call, in source/call.cuh."""
+    """Call, in common/call.cuh."""
 
     _fields_ = [
         *_fields(ctypes.c_uint64, "x y"),
         *_fields(ctypes.c_uint64 * 4, "weight gate"),
         *_fields(ctypes.c_uint64, "input_scale norm_weight residual new_residual"),
-        *_fields(ctypes.c_uint64, "scratch token_scales block_scales flags partials"),
+        *_fields(ctypes.c_uint64, "scratch token_scales has_wide_tokens flags partials"),
         *_fields(ctypes.c_uint64, "top_k_index top_k_weights row_of_pair pair_of_row token_tiles"),
         *_fields(ctypes.c_int, "tokens tile_tokens prepared_rows n k bias_type"),
-        *_fields(
-            ctypes.c_int, "split_steps input_steps prefetch_steps reads_weights_once flag_count"
-        ),
+        *_fields(ctypes.c_int, "split_steps input_steps prefetch_steps prefetch_distance"),
+        *_fields(ctypes.c_int, "reads_weights_once flag_count"),
         *_fields(ctypes.c_int, "experts top_k pairs_per_input pairs_per_token"),
         *_fields(ctypes.c_int, "index_bytes router_weight_type"),
         *_fields(ctypes.c_float, "epsilon limit alpha offset"),

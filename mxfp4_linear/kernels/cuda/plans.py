@@ -1,27 +1,49 @@
-"""The kernels' plans, and the resources that follow from them."""
+"""What every kernel's plan says of itself. Each kernel's folder has its own."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from itertools import islice
+from typing import ClassVar, NamedTuple, TypeVar
 
-from mxfp4_linear.intmath import ceil_div, round_up
+import torch
+
+from mxfp4_linear.intmath import ceil_div
+from mxfp4_linear.kernels.cuda import cost
+from mxfp4_linear.kernels.cuda.call import Call
 from mxfp4_linear.kernels.hardware import Architecture
 from mxfp4_linear.kernels.problem import Plan, Problem
+from mxfp4_linear.kernels.runtime.compiler import Program
 from mxfp4_linear.kernels.runtime.split_k import SplitK, split_k
+from mxfp4_linear.weights.packed import ScaleSpread
 
+HOPPER = 90
 STEP = 128  # elements of K that a warp takes at once
-CHUNK = 2 * STEP  # that stream.cu copies at once
 ROW_TERMS_BYTES = 16
-HALF_SM_BYTES = (
-    113 * 1024
-)  # the shared memory of each of two blocks on a Hopper multiprocessor (SM)
+HALF_SM_BYTES = 113 * 1024  # of shared memory, for each of two blocks on a Hopper multiprocessor
 REGISTERS_PER_SM = 65536
-_TOKEN_TABLE_BYTES = 1280  # TokenTable, in source/decode_input.cuh
+MAX_CLUSTER_BLOCKS = 4
+MAX_QUEUE = 8
+_MAX_PREFETCH = 64
+
+
+class Launch(NamedTuple):
+    """How to start one kernel, whose first argument is the `Call`."""
+
+    blocks: int
+    threads: int
+    shared_bytes: int
+    pdl: bool
+    tensor_maps: tuple[bytes, ...] = ()
 
 
 @dataclass(frozen=True)
 class CudaPlan(Plan, ABC):
+    """The methods that take a problem are about one projection, unless they say otherwise."""
+
     backend: ClassVar[str] = "cuda"
+    max_splits: ClassVar[int] = MAX_CLUSTER_BLOCKS
+    sorts_pairs: ClassVar[bool] = False
 
     tokens: int  # that one block takes
     tiles: int  # of 16 rows, for each warp
@@ -30,7 +52,83 @@ class CudaPlan(Plan, ABC):
     splits: int  # blocks that divide K
     depth: int  # steps of weights that each warp has in flight
     prefetch: int  # steps of weights that each warp pulls into L2 while the previous kernel ends
-    overlap: bool  # whether it may start before the previous kernel ends
+    overlap: bool  # whether it may start before the previous kernel ends (PDL)
+
+    @property
+    @abstractmethod
+    def shared_bytes(self) -> int: ...
+
+    @abstractmethod
+    def suits(self, problem: Problem) -> bool:
+        """The limits of this kernel alone."""
+
+    @abstractmethod
+    def programs(self, problem: Problem) -> list[Program]:
+        """In launch order. None depends on N or K, so layers share them."""
+
+    @abstractmethod
+    def launches(self, problem: Problem, call: Call, device_index: int) -> list[Launch]:
+        """One for each program."""
+
+    @abstractmethod
+    def input_steps(self, problem: Problem) -> int:
+        """The steps of x that are held at once, in shared or in scratch memory."""
+
+    @abstractmethod
+    def work(self, problem: Problem) -> cost.Work: ...
+
+    @abstractmethod
+    def family(self, problem: Problem) -> str:
+        """Plans of one family share their weights in fitted.json."""
+
+    def call_fields(self, problem: Problem, tokens: int) -> dict[str, int]:
+        return {
+            "tile_tokens": self.tile_tokens(tokens),
+            "split_steps": self.split(problem.k).length // STEP,
+            "input_steps": self.input_steps(problem),
+            "prefetch_steps": self.prefetch,
+            "reads_weights_once": tokens <= self.tokens or problem.routing is not None,
+        }
+
+    def prepared_row_bytes(self, problem: Problem) -> int:
+        """Of a token as prepare_input.cu leaves it, or 0 if that does not run."""
+        return 0
+
+    def scratch_parts(self, problem: Problem, rows: int) -> dict[str, int]:
+        """The bytes behind each field of `Call` that points to scratch memory."""
+        if not (row_bytes := self.prepared_row_bytes(problem)):
+            return {}
+        # gemm.cu reads the scales of a whole tile, past the last token.
+        return {"scratch": rows * row_bytes, "token_scales": (rows + self.tokens) * 4}
+
+    def projections(self, problem: Problem) -> "list[tuple[Problem, CudaPlan]]":
+        """The matrix products of a whole call, in order."""
+        return [(problem, self)]
+
+    def is_valid(self, problem: Problem) -> bool:
+        """Whether this is safe and right for a whole call, whatever its fields hold."""
+        return problem.routing is None and self.can_project(problem)
+
+    def microseconds(self, problem: Problem) -> float:
+        """An estimate for a whole call."""
+        return sum(cost.microseconds(*each) for each in self.cost_terms(problem))
+
+    def cost_terms(self, problem: Problem) -> list[tuple[cost.Work, str]]:
+        parts = self.projections(problem) if problem.routing else [(problem, self)]
+        return [(plan.work(part), plan.family(part)) for part, plan in parts]
+
+    def can_project(self, problem: Problem) -> bool:
+        return (
+            self.tiles in (1, 2)
+            and min(self.tokens, self.row_warps, self.k_warps) >= 1
+            and self.warps <= 16
+            and 1 <= self.splits <= self.max_splits
+            and 1 <= self.depth <= MAX_QUEUE
+            and 0 <= self.prefetch <= _MAX_PREFETCH
+            and self.suits(problem)
+            and self.shared_bytes <= shared_limit(problem.architecture)
+            and self.split(problem.k).count == self.k_parts
+        )
 
     @property
     def rows(self) -> int:
@@ -58,8 +156,12 @@ class CudaPlan(Plan, ABC):
         return self.k_warps * self.tokens * (self.rows + 4) * 4
 
     @property
-    @abstractmethod
-    def shared_bytes(self) -> int: ...
+    def exclusive_bytes(self) -> int:
+        """Over half of an SM's shared memory, to keep a second block off it.
+
+        Under PDL, blocks go wherever there is room first, and two on one SM delay the whole call.
+        """
+        return max(self.shared_bytes, HALF_SM_BYTES + 1024)
 
     def split(self, k: int) -> SplitK:
         return split_k(k, STEP, self.k_parts)
@@ -79,166 +181,69 @@ class CudaPlan(Plan, ABC):
         """Return the number of blocks to launch."""
         return self.tile_count(tokens, matrix_rows(problem)) * self.splits
 
-
-@dataclass(frozen=True)
-class DecodePlan(CudaPlan):
-    """source/decode.cu"""
-
-    kernel: ClassVar[str] = "decode"
-
-    chunk_steps: int  # steps of x in shared memory at a time
-
-    @property
-    def shared_bytes(self) -> int:
-        queues = self.warps * self.ring_bytes + self.chunk_steps * self.tokens * STEP * 2
-        return self.rows * ROW_TERMS_BYTES + max(queues, self.partial_sum_bytes)
-
-
-@dataclass(frozen=True)
-class WholeTokensPlan(DecodePlan):
-    """source/decode.cu with all of K in shared memory, for what needs a whole token at once."""
-
-    kernel: ClassVar[str] = "decode_whole_tokens"
-
-    blocks_per_sm: int
-
-    @property
-    def shared_bytes(self) -> int:
-        return _TOKEN_TABLE_BYTES + super().shared_bytes
-
-    def grid(self, problem: Problem, tokens: int) -> int:
-        """For experts, `tokens` counts pairs, and each has blocks of its own."""
-        return super().grid(problem, 1) * (tokens if problem.routing else 1)
+    def common_work(self, problem: Problem, tiles: cost.TokenTiles) -> cost.Work:
+        """What follows from the tiling alone, with whole tiles and a block to each SM."""
+        operation, count = (
+            problem.operation,
+            tiles.number * self.tile_count(1, matrix_rows(problem)),
+        )
+        return cost.Work(
+            megabytes=tiles.matrices * matrix_rows(problem) * problem.k * 17 / 32e6,
+            tile_count=count,
+            waves=cost.waves(problem, count, self.resident_tiles(problem.architecture)),
+            rounds=self.split(problem.k).length // STEP,
+            warps=self.warps,
+            warps_per_scheduler=ceil_div(self.warps, 4),
+            tiles=self.tiles,
+            tokens=max(tiles.height, 8),
+            round_kilobytes=self.warps * self.ring_bytes / self.depth / 1000,
+            rounds_ahead=self.depth,
+            transforms=operation.rotate + operation.scheme.rounds_inputs + operation.norm,
+            splits=self.splits,
+            partial_sums=self.k_warps * tiles.height * self.rows,
+        )
 
 
-@dataclass(frozen=True)
-class FewPairsPlan(WholeTokensPlan):
-    """Experts with no sort: that kernel for gate and up, again for down, and source/combine.cu."""
-
-    kernel: ClassVar[str] = "decode_experts"
-
-    down_tiles: int
-    down_row_warps: int
-    down_k_warps: int
+_Plan = TypeVar("_Plan", bound=CudaPlan)
 
 
-@dataclass(frozen=True)
-class WgmmaPlan(CudaPlan):
-    """What the kernels for Hopper alone share."""
-
-    stages: int  # steps of x in shared memory
-
-    @property
-    @abstractmethod
-    def span(self) -> int:
-        """Tokens in one instruction."""
-
-    @property
-    @abstractmethod
-    def operand_bytes(self) -> int: ...
-
-    def grid(self, problem: Problem, tokens: int) -> int:
-        """Blocks are persistent, unless K is divided."""
-        blocks = super().grid(problem, tokens)
-        return blocks if self.k_parts > 1 else min(blocks, problem.architecture.compute_units)
+def first_valid(problem: Problem, plans: Iterable[_Plan]) -> Iterator[_Plan]:
+    return islice((plan for plan in plans if plan.is_valid(problem)), 1)
 
 
-@dataclass(frozen=True)
-class GemmPlan(WgmmaPlan):
-    """source/gemm.cu, after source/prepare_input.cu where x needs preparing."""
-
-    kernel: ClassVar[str] = "gemm"
-
-    float8: bool
-
-    @property
-    def k_parts(self) -> int:
-        return self.splits * self.k_warps
-
-    @property
-    def span(self) -> int:
-        """float8's second set of sums leaves room for 128."""
-        return self.tokens // 2 if self.float8 and self.tokens > 128 else self.tokens
-
-    @property
-    def operand_bytes(self) -> int:
-        return 1 if self.float8 else 2
-
-    @property
-    def shared_bytes(self) -> int:
-        header = round_up(self.rows * ROW_TERMS_BYTES + 128 + 16 * self.stages * self.k_warps, 1024)
-        stage = self.k_warps * self.tokens * STEP * self.operand_bytes
-        queues = self.stages * stage + self.warps * self.ring_bytes
-        wide_tokens = 3 * stage if self.float8 else 0  # WideInputs, in source/wide_tokens.cuh
-        partial_sums = self.partial_sum_bytes if self.k_parts > 1 else 0
-        return header + max(queues, wide_tokens, partial_sums)
-
-
-@dataclass(frozen=True)
-class ScratchSplitPlan(GemmPlan):
-    """source/gemm.cu with splits that meet in scratch memory, and then source/split_k_reduce.cu.
-
-    That costs a launch, but can use the SMs that clusters would leave idle.
-    """
-
-    kernel: ClassVar[str] = "gemm_scratch_split"
-
-    gather_tokens: int  # that one block of split_k_reduce.cu takes
-    gather_warps: int  # of 32 rows each
-
-    def resident_tiles(self, architecture: Architecture) -> int:
-        return architecture.compute_units // self.splits
-
-    def reduce_blocks(self, tokens: int, n: int) -> int:
-        return ceil_div(tokens, self.gather_tokens) * ceil_div(n, 32 * self.gather_warps)
-
-
-@dataclass(frozen=True)
-class PrefillPlan(WgmmaPlan):
-    """source/prefill.cu, after source/prepare_input.cu."""
-
-    kernel: ClassVar[str] = "prefill"
-    float8: ClassVar[bool] = True
-
-    @property
-    def warps(self) -> int:
-        """Two warpgroups decode, and two multiply."""
-        return 4 * self.row_warps
-
-    @property
-    def span(self) -> int:
-        return self.tokens // 2
-
-    @property
-    def operand_bytes(self) -> int:
-        return 1
-
-    @property
-    def shared_bytes(self) -> int:
-        inputs, weights = self.stages * (self.tokens * STEP + 16), 4 * self.rows * STEP
-        return inputs + weights + self.tokens * self.rows * 2 + 256
-
-    def tile_tokens(self, tokens: int) -> int:
-        """The second warpgroup's tokens must start at a multiple of eight."""
-        return round_up(super().tile_tokens(tokens), 16)
-
-
-@dataclass(frozen=True)
-class StreamKPrefillPlan(PrefillPlan):
-    """That kernel with blocks that share the last tiles by cutting K."""
-
-    kernel: ClassVar[str] = "prefill_stream_k"
-    stream_k: ClassVar[bool] = True
-
-    blocks: int
-
-    def grid(self, problem: Problem, tokens: int) -> int:
-        return self.blocks
+def token_tiles(tokens: int, heights: Iterable[int]) -> Iterable[int]:
+    """For each number of tiles that is not too many, the lowest height that covers the tokens."""
+    tall = (each for each in sorted(heights, reverse=True) if each >= min(tokens // 2, 64))
+    return {ceil_div(tokens, height): height for height in tall}.values()
 
 
 def matrix_rows(problem: Problem) -> int:
     """The rows of weights that one token meets, a gate's included."""
     return 2 * problem.n if problem.operation.gated else problem.n
+
+
+def is_hopper(problem: Problem) -> bool:
+    return problem.architecture.capability == HOPPER
+
+
+def transforms_input(problem: Problem) -> bool:
+    operation = problem.operation
+    return operation.scheme.rounds_inputs or operation.rotate or operation.norm
+
+
+def needs_whole_tokens(problem: Problem) -> bool:
+    operation = problem.operation
+    return operation.scheme.scales_tokens or operation.norm or problem.routing is not None
+
+
+def fits_float8(problem: Problem) -> bool:
+    return problem.operation.scheme.rounds_inputs and problem.spread == ScaleSpread.FITS_FLOAT8
+
+
+def type_of_16_bits(problem: Problem) -> str:
+    """Rounded activations always fit bfloat16, where they can overflow float16."""
+    is_float16 = not problem.operation.scheme.rounds_inputs and problem.dtype == torch.float16
+    return "float16" if is_float16 else "bfloat16"
 
 
 def shared_limit(architecture: Architecture) -> int:

@@ -29,7 +29,9 @@ FUSED = Operation(W4A8, activation=SILU, norm=True, residual=True)
 def name_of(plan):
     kind = type(plan).__name__.removesuffix("Plan").lower()
     division = "stream-k" if getattr(plan, "stream_k", False) else f"{plan.splits}splits"
-    return f"{kind}-{plan.tokens}x{plan.rows}-{plan.row_warps}x{plan.k_warps}warps-{division}"
+    flags = [flag for flag in ("float8", "tma_stores") if getattr(plan, flag, False)]
+    warps = f"{plan.row_warps}x{plan.k_warps}warps"
+    return "-".join([kind, f"{plan.tokens}x{plan.rows}", warps, division, *flags])
 
 
 def chosen_plans(architecture, flavour, most_tokens=TOKEN_BUCKETS[-1]):

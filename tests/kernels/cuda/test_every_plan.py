@@ -6,18 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from mxfp4_linear.format import quantize
 from mxfp4_linear.kernels import cuda
 from mxfp4_linear.kernels.cuda import launch
-from mxfp4_linear.kernels.cuda.plans import (
-    DecodePlan,
-    GemmPlan,
-    PrefillPlan,
-    ScratchSplitPlan,
-    StreamKPrefillPlan,
-    WholeTokensPlan,
-)
-from mxfp4_linear.kernels.cuda.stream_plan import StreamPlan
-from mxfp4_linear.kernels.cuda.traits import streams_input, whole_token_steps
+from mxfp4_linear.kernels.cuda.decode import DecodePlan, WholeTokensPlan, whole_token_steps
+from mxfp4_linear.kernels.cuda.gemm import GemmPlan, ScratchSplitPlan
+from mxfp4_linear.kernels.cuda.stream import StreamPlan
 from mxfp4_linear.kernels.hardware import H100
 from mxfp4_linear.kernels.problem import Problem
 from mxfp4_linear.operation import W4A4, W4A8, W4A16, Operation
@@ -29,37 +23,36 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 K = 2848  # 23 steps, the last of one block: no split or chunk comes out even
 
 
-def check(problem, plan, tokens, n, k=K, on_the_float8_grid=False, **precision):
+def check(problem, plan, tokens, n, k=K):
     k = next(k for k in itertools.count(k, 128) if plan.split(k).count == plan.k_parts)
     packed, scales = oracle.random_weight(n, k, device=DEVICE)
     x = oracle.random_input(tokens, k, problem.dtype, device=DEVICE)
     # A row that no operand type holds, so that the repair runs too.
     scales[n - 1, 0], packed[: n - 1, :16], x[0, 1:32] = 160, 0, 0
-    if on_the_float8_grid:
-        x = (16 * x).clamp(-448, 448).to(torch.float8_e4m3fn).to(x.dtype)
-        x[:, 0] = 448
     bias = torch.randn(n, generator=torch.Generator().manual_seed(2)).to(DEVICE)
     # So few SMs make every block walk through several tiles.
     problem = replace(problem, architecture=replace(H100, compute_units=3))
     problem = replace(problem, n=n, k=k, bias_dtype=bias.dtype)
     if isinstance(plan, WholeTokensPlan):
         plan = replace(plan, chunk_steps=whole_token_steps(problem))
-    if isinstance(plan, StreamPlan | StreamKPrefillPlan):
-        plan = replace(plan, blocks=4 if tokens > plan.tokens else 11)
+    if isinstance(plan, StreamPlan):
+        blocks = 4 if tokens > plan.tokens else 11
+        plan = replace(plan, blocks=blocks, tma_stores=plan.tma_stores and n % 8 == 0)
     run, weight = cuda.prepare(problem, plan, DEVICE), PackedWeight.from_plain(packed, scales)
     scheme, rotate = problem.operation.scheme, problem.operation.rotate
 
-    def compare(**precision):
-        y = run(x, weight, bias)
-        oracle.assert_matches(y, x, packed, scales, bias, scheme.name, rotate, **precision)
+    def compare(rows=slice(None)):
+        y, product = run(x, weight, bias)[rows], oracle.product_of(plan, scheme.name)
+        oracle.assert_matches(
+            y, x[rows], packed, scales, bias, scheme.name, rotate, product=product
+        )
 
-    compare(**(precision or {"sum_bits": oracle.sum_bits_of(plan, scheme.name)}))
+    compare()
     if not scheme.scales_tokens:
-        # A token that E5M2 cannot hold takes the whole call off the FP8 instructions.
+        # A token that E5M2 cannot hold makes its chunk of tokens run again, on bfloat16.
         x[tokens - 1, 0] = 2.0**15
         x[tokens - 1, 32:64] *= 2.0**-20
-        in_one_slab = tokens * k < launch.SCRATCH_BYTES
-        compare(sum_bits=20 if in_one_slab else oracle.sum_bits_of(plan))
+        compare(slice(None if tokens * k < launch.SCRATCH_BYTES else -8, None))
 
 
 @pytest.mark.parametrize(
@@ -82,7 +75,7 @@ def test_matches_the_reference(problem, plan):
         problem,
         plan,
         max(tokens, 1),
-        n=2 * plan.rows + (24 if isinstance(plan, PrefillPlan) else 20),
+        n=2 * plan.rows + (24 if getattr(plan, "tma_stores", False) else 20),
         k=k,
     )
 
@@ -99,38 +92,16 @@ def test_the_decode_kernel_may_start_before_x_has_arrived(
     plan = replace(
         best_of_kind(problem, DecodePlan, tiles=1), chunk_steps=23 // splits + 1, **tiling
     )
-    assert streams_input(problem, plan)
+    assert plan.streams_input(problem)
     check(problem, plan, tokens, n=100)
 
 
 @pytest.mark.parametrize("flavour", ["w4a4", "w4a8", "w4a4-wide-rows"])
-def test_tokens_beyond_the_scratch_limit_run_in_slabs(flavour, monkeypatch):
+@pytest.mark.parametrize("n", [296, 301])
+def test_tokens_beyond_the_scratch_limit_run_in_chunks(flavour, n, monkeypatch):
     monkeypatch.setattr(launch, "SCRATCH_BYTES", 1 << 20)
-    problem = Problem(H100, tokens=1024, n=4095, k=K, **FLAVOURS[flavour])
-    check(problem, cuda.plan(problem), tokens=1000, n=301)
-
-
-@pytest.mark.parametrize(
-    ("tokens", "row_warps", "k_warps"), [(24, 4, 4), (112, 12, 1), (256, 4, 2)]
-)
-def test_wide_tokens_have_room_beside_the_shortest_queues(tokens, row_warps, k_warps):
-    problem = Problem(H100, Operation(W4A4), tokens, 1024, 8192)
-    plan = GemmPlan(tokens, 1, row_warps, k_warps, 1, 1, 0, True, stages=2, float8=True)
-    assert cuda.accepts(problem, plan)
-    check(problem, plan, tokens - 3, n=200)
-
-
-PREFILL = Problem(H100, Operation(W4A4), 4096, 4096, 4096)
-
-
-def cut_unless_repaired(inputs, weight):
-    """Over a short K the hardware's cuts do not average out, so the reference makes them too."""
-    sums, exact = oracle.hopper_float8_product(inputs, weight), oracle.exact_product(inputs, weight)
-    sums[:, -1] = exact[:, -1]
-    return sums
-
-
-EXACT_CUTS = {"on_the_float8_grid": True, "product": cut_unless_repaired, "sum_bits": 20}
+    problem = Problem(H100, tokens=1024, n=4096, k=K, **FLAVOURS[flavour])
+    check(problem, best_of_kind(problem, StreamPlan, stream_k=False), tokens=1000, n=n)
 
 
 @pytest.mark.parametrize(
@@ -138,23 +109,34 @@ EXACT_CUTS = {"on_the_float8_grid": True, "product": cut_unless_repaired, "sum_b
     [
         (1, 8, 64),  # one step, and nothing for the second warpgroup
         (17, 136, 256),
-        (129, 1032, 128),  # the decoding warpgroups take alternate tiles
-        (256, 512, 384),
-        (1300, 296, 672),  # a second band of tiles
+        (129, 1032, 800),  # a second run of one chunk
+        (256, 512, 1536),  # whole runs
+        (1300, 296, 2400),  # a second band of tiles
     ],
 )
-@pytest.mark.parametrize(("dtype", "rotate"), [(torch.bfloat16, False), (torch.float16, True)])
-@pytest.mark.parametrize("kind", [PrefillPlan, StreamKPrefillPlan])
-def test_the_prefill_kernel_takes_any_shape(tokens, n, k, dtype, rotate, kind):
-    problem = replace(PREFILL, dtype=dtype, operation=Operation(W4A4, rotate))
-    assert isinstance(cuda.plan(problem), PrefillPlan)
-    plan = replace(best_of_kind(problem, kind, tokens=256), prefetch=int(rotate))
-    check(problem, plan, tokens, n, k, product=cut_unless_repaired, sum_bits=20)
+@pytest.mark.parametrize(
+    ("operation", "dtype"), [(Operation(W4A8), torch.bfloat16), (Operation(W4A4, True), torch.half)]
+)
+@pytest.mark.parametrize("stream_k", [False, True])
+def test_the_tallest_tiles_take_any_shape(tokens, n, k, operation, dtype, stream_k):
+    problem = Problem(H100, operation, 4096, 4096, 4096, dtype)
+    plan = best_of_kind(problem, StreamPlan, tokens=192, float8=True, stream_k=stream_k)
+    assert plan.tma_stores
+    check(problem, replace(plan, prefetch=int(operation.rotate)), tokens, n, k)
 
 
-def test_a_slab_of_the_prefill_kernel_stores_only_its_own_tokens(monkeypatch):
-    monkeypatch.setattr(launch, "SCRATCH_BYTES", 1 << 20)
-    check(PREFILL, cuda.plan(PREFILL), tokens=1000, n=296)
+@pytest.mark.parametrize("tokens", [16, 128, 1024])
+@pytest.mark.parametrize("draw", [torch.ones, torch.rand, torch.randn])
+def test_products_of_one_sign_stay_within_one_percent(tokens, draw):
+    """Unbounded, the tensor cores' sum would be a third too small."""
+    torch.manual_seed(0)
+    problem = Problem(H100, Operation(W4A8), tokens, 1024, 28672)
+    packed, scales = quantize(draw(problem.n, problem.k, device=DEVICE).abs())
+    x = draw(tokens, problem.k, device=DEVICE).abs().bfloat16()
+    run = cuda.prepare(problem, best_of_kind(problem, StreamPlan), DEVICE)
+    y = run(x, PackedWeight.from_plain(packed, scales), None)
+    exact = oracle.effective_input(x, "w4a8") @ oracle.decode(packed, scales).T
+    assert (y / exact - 1).abs().max() < 0.01
 
 
 @pytest.mark.parametrize(("tokens", "n"), [(1, 1), (17, 33), (100, 301), (250, 640)])
@@ -162,12 +144,6 @@ def test_a_slab_of_the_prefill_kernel_stores_only_its_own_tokens(monkeypatch):
 def test_sums_from_scratch_memory_take_any_shape(tokens, n, dtype):
     problem = Problem(H100, Operation(W4A16), 112, 5120, 25600, dtype)
     check(problem, best_of_kind(problem, ScratchSplitPlan), tokens, n)
-
-
-@pytest.mark.parametrize("kind", [GemmPlan, PrefillPlan, StreamPlan])
-def test_w4a8_loses_only_what_the_fp8_instructions_cut(kind):
-    problem = Problem(H100, Operation(W4A8), 256, 28672, 4096)
-    check(problem, best_of_kind(problem, kind), 130, 296, 672, **EXACT_CUTS)
 
 
 @pytest.mark.parametrize("flavour", ["w4a16", "w4a8"])
@@ -183,7 +159,7 @@ def test_w4a8_loses_only_what_the_fp8_instructions_cut(kind):
 def test_stream_k_takes_any_shape(flavour, tokens, n, k):
     problem = Problem(H100, tokens=64, n=57344, k=8192, **FLAVOURS[flavour])
     plan = best_of_kind(problem, StreamPlan, stream_k=True, tokens=64, tiles=1, row_warps=8)
-    check(problem, plan, tokens, n, k, **(EXACT_CUTS if plan.float8 else {}))
+    check(problem, plan, tokens, n, k)
 
 
 @pytest.mark.parametrize("flavour", ["w4a16", "w4a8"])
@@ -207,13 +183,13 @@ def test_teams_take_any_shape(
     plan = replace(
         best_of_kind(problem, StreamPlan, tokens=tile_tokens, **tiling), prefetch=prefetch
     )
-    check(problem, plan, tokens, n, k, **(EXACT_CUTS if plan.float8 else {}))
+    check(problem, plan, tokens, n, k)
 
 
-@pytest.mark.parametrize("kind", [GemmPlan, PrefillPlan, StreamPlan])
-def test_a_kernel_that_starts_early_waits_for_new_weights(kind):
+@pytest.mark.parametrize(("kind", "scheme"), [(GemmPlan, W4A4), (StreamPlan, W4A8)])
+def test_a_kernel_that_starts_early_waits_for_new_weights(kind, scheme):
     """Ours are the only kernels here that let the next one start early, so one writes the codes."""
-    problem = Problem(H100, Operation(W4A8), 128, 256, 512)
+    problem = Problem(H100, Operation(scheme), 128, 256, 512)
     writer_problem = Problem(H100, Operation(W4A16), 1, 32768, 8192)
     run = cuda.prepare(problem, best_of_kind(problem, kind), DEVICE)
     write = cuda.prepare(writer_problem, cuda.plan(writer_problem), DEVICE)

@@ -8,9 +8,9 @@ import torch
 
 from mxfp4_linear.kernels import cuda
 from mxfp4_linear.kernels.cuda import launch
-from mxfp4_linear.kernels.cuda.plans import FewPairsPlan
-from mxfp4_linear.kernels.cuda.stream_plan import StreamPlan
-from mxfp4_linear.kernels.cuda.traits import whole_token_steps
+from mxfp4_linear.kernels.cuda.decode import whole_token_steps
+from mxfp4_linear.kernels.cuda.experts import FewPairsPlan
+from mxfp4_linear.kernels.cuda.stream import StreamPlan
 from mxfp4_linear.kernels.hardware import H100
 from mxfp4_linear.kernels.problem import Problem, Routing
 from mxfp4_linear.operation import ACTIVATIONS, SCHEMES, W4A8, Operation
@@ -21,7 +21,7 @@ from tests.kernels.cuda.plans import DEVICE, SILU, best_of_kind, name_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 MODELS = [(Routing(32, 4), 2880, 2880), (Routing(128, 8), 768, 2048)]
-INNER, HIDDEN = 288, 544
+INNER, HIDDEN = 288, 800
 
 
 def chosen_plans():
@@ -61,6 +61,7 @@ def check(operation, plan, index, experts, dtype=torch.bfloat16):
     oracle_fused.assert_experts_match(
         *(y, x, gate, up, down, index, weights, name, operation.activation),
         *(operation.weighs_input, operation.rotate, oracle.sum_bits_of(plan, name)),
+        oracle.product_of(plan, name),
     )
     assert torch.equal(run(x, block, index, weights), y)
 
@@ -123,7 +124,7 @@ def test_an_index_is_not_cut_to_32_bits(kind):
     check(operation, small_plan(operation, kind), index, experts=6)
 
 
-def test_many_experts_are_sorted_in_slabs(monkeypatch):
+def test_many_experts_are_sorted_in_chunks(monkeypatch):
     monkeypatch.setattr(launch, "EXPERTS_SCRATCH_BYTES", 1 << 21)
     operation, index = Operation(W4A8, activation=SILU), oracle_fused.random_routing(700, 40, 3)[0]
     index[:, 2] += 560 * (index[:, 2] % 2)

@@ -7,14 +7,9 @@ import torch
 
 from mxfp4_linear.kernels import cuda
 from mxfp4_linear.kernels.cuda import launch
-from mxfp4_linear.kernels.cuda.plans import (
-    DecodePlan,
-    GemmPlan,
-    PrefillPlan,
-    StreamKPrefillPlan,
-    WholeTokensPlan,
-)
-from mxfp4_linear.kernels.cuda.stream_plan import StreamPlan
+from mxfp4_linear.kernels.cuda.decode import DecodePlan, WholeTokensPlan
+from mxfp4_linear.kernels.cuda.gemm import GemmPlan
+from mxfp4_linear.kernels.cuda.stream import StreamPlan
 from mxfp4_linear.kernels.hardware import H100
 from mxfp4_linear.kernels.problem import Fused, Problem
 from mxfp4_linear.operation import ACTIVATIONS, W4A4, W4A16
@@ -60,6 +55,7 @@ def check(problem, plan, tokens, spoil=lambda x: None):
         *(y, x, up, operation.scheme.name, operation.activation, gate),
         rotated=operation.rotate,
         sum_bits=oracle.sum_bits_of(plan, operation.scheme.name),
+        product=oracle.product_of(plan, operation.scheme.name),
         **fused,
     )
 
@@ -70,20 +66,24 @@ CASES = {
     "several passes": (problem_for(8, k=2848, rotate=True, residual=False), WholeTokensPlan, {}),
     "24 tokens": (problem_for(24, k=544, static_scale=True), WholeTokensPlan, {}),
     "gate alone": (problem_for(16, scheme=W4A4, **NO_NORM), DecodePlan, {}),
-    "norm alone": (problem_for(64, activation=None), GemmPlan, {}),
+    "norm alone": (problem_for(64, scheme=W4A16, activation=None), GemmPlan, {}),
     "no gate": (
         problem_for(64, scheme=W4A16, activation=ACTIVATIONS["relu2_no_mul"]),
         GemmPlan,
         {},
     ),
-    "a norm in several passes": (problem_for(16, 64, 16416, activation=None), GemmPlan, {}),
-    "prefill": (problem_for(448), PrefillPlan, {}),
-    "prefill w4a4": (problem_for(256, scheme=W4A4, dtype=torch.float16), PrefillPlan, {}),
-    "prefill, stream-K": (problem_for(448), StreamKPrefillPlan, {}),
+    "a norm in several passes": (problem_for(16, 64, 16416, activation=None), StreamPlan, {}),
+    "prefill": (problem_for(448), StreamPlan, {"tokens": 160, "stream_k": False}),
+    "prefill w4a4": (
+        problem_for(256, scheme=W4A4, dtype=torch.float16),
+        StreamPlan,
+        {"float8": True},
+    ),
+    "prefill, stream-K": (problem_for(448), StreamPlan, {"tokens": 160, "stream_k": True}),
     "stream, teams": (problem_for(16, n=200), StreamPlan, {"k_warps": 4, "splits": 2}),
     "stream, a cluster": (problem_for(64, 301, scheme=W4A16), StreamPlan, {"splits": 2}),
     "stream, odd N": (problem_for(64, n=1001), StreamPlan, {"stream_k": True, "row_warps": 16}),
-    "stream, 2 tiles": (problem_for(128), StreamPlan, {"tokens": 128, "tiles": 2}),
+    "stream, 2 tiles": (problem_for(128, scheme=W4A16), StreamPlan, {"tokens": 128, "tiles": 2}),
     "stream, 3 groups": (problem_for(192, scheme=W4A16), StreamPlan, {"row_warps": 12}),
     "stream, wide rows": (problem_for(48, spread=1), StreamPlan, {"float8": False}),
     "stream w4a4": (problem_for(48, scheme=W4A4, rotate=True), StreamPlan, {}),
@@ -101,10 +101,10 @@ def test_a_wide_token_keeps_its_gate():
         x[100, 64:96] *= 2.0**-40
 
     problem = problem_for(256, scheme=W4A4, **NO_NORM)
-    check(problem, best_of_kind(problem, PrefillPlan), 250, widen)
+    check(problem, best_of_kind(problem, StreamPlan, float8=True), 250, widen)
 
 
-def test_each_slab_has_its_own_residual(monkeypatch):
+def test_each_chunk_has_its_own_residual(monkeypatch):
     monkeypatch.setattr(launch, "SCRATCH_BYTES", 1 << 18)
     problem = problem_for(448)
-    check(problem, best_of_kind(problem, StreamPlan, stream_k=True), 447)
+    check(problem, best_of_kind(problem, StreamPlan, stream_k=False), 447)

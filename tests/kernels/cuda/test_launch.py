@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mxfp4_linear.kernels import cuda
-from mxfp4_linear.kernels.cuda import launch, projection
+from mxfp4_linear.kernels.cuda import launch
 from mxfp4_linear.kernels.cuda.call import Call
 from mxfp4_linear.kernels.hardware import H100
 from mxfp4_linear.kernels.problem import Problem, Routing, token_bucket
@@ -30,15 +30,16 @@ def record(monkeypatch):
         def bind(stream, blocks, threads, shared, overlap, call, *maps):
             def run():
                 record.kernels.append(program.name.removeprefix("mxfp4_"))
-                if record.kernels[-1] in ("decode", "gemm", "prefill", "stream"):
-                    record.calls.append(Call.from_buffer_copy(call))
+                fields = Call.from_buffer_copy(call)
+                is_again = fields.has_wide_tokens and "e5m2" not in program.headers["wgmma.h"]
+                if record.kernels[-1] in ("decode", "gemm", "stream") and not is_again:
+                    record.calls.append(fields)
 
             return run
 
         return SimpleNamespace(bind=bind)
 
     monkeypatch.setattr(launch, "load", load)
-    monkeypatch.setattr(projection, "load", load)
     monkeypatch.setattr(launch, "current_stream", lambda index: 0)
     monkeypatch.setattr(launch, "SCRATCH_BYTES", 1 << 20)
     monkeypatch.setattr(nvidia, "tensor_map", lambda *arguments: b"")
@@ -65,10 +66,13 @@ def test_tiles_cover_each_token_once_within_the_scratch_limit(record, scheme, to
         assert len(tiles) == -(-count // plan.tokens)  # as the kernel counts them
         covered += [first + token for tile in tiles for token in tile]
     assert covered == list(range(tokens))
-    partial_sums = (
-        plan.blocks * (plan.rows * plan.tokens + 64) * 4 if getattr(plan, "stream_k", 0) else 0
+    plans = [each for _, each in plan.projections(problem)]
+    partial_sums = max(
+        each.blocks * (each.rows * each.tokens + 64) * 4 if getattr(each, "stream_k", 0) else 0
+        for each in plans
     )
-    assert all(size <= launch.SCRATCH_BYTES + partial_sums for size in record.allocated)
+    limit = launch.SCRATCH_BYTES * len(plans) + partial_sums
+    assert all(size <= limit for size in record.allocated)
     assert len(record.freed) == len(record.allocated)
 
 
@@ -103,7 +107,7 @@ def test_a_few_tokens_take_three_launches_and_no_sort(record):
     assert record.kernels == ["decode", "decode", "combine"]
 
 
-def test_slabs_of_experts_cover_each_pair_once(record, monkeypatch):
+def test_chunks_of_experts_cover_each_pair_once(record, monkeypatch):
     monkeypatch.setattr(launch, "EXPERTS_SCRATCH_BYTES", 1 << 20)
     x, index = run_experts(1000)
     first = 0

@@ -15,17 +15,13 @@ from hypothesis import strategies as st
 
 from mxfp4_linear.kernels import cuda
 from mxfp4_linear.kernels.cuda.call import Call
+from mxfp4_linear.kernels.cuda.decode import DecodePlan
+from mxfp4_linear.kernels.cuda.gemm import GemmPlan, ScratchSplitPlan
 from mxfp4_linear.kernels.cuda.launch import SCRATCH_BYTES
-from mxfp4_linear.kernels.cuda.plans import (
-    DecodePlan,
-    PrefillPlan,
-    ScratchSplitPlan,
-    WgmmaPlan,
-    shared_limit,
-)
-from mxfp4_linear.kernels.cuda.programs import programs_for
+from mxfp4_linear.kernels.cuda.plans import shared_limit
+from mxfp4_linear.kernels.cuda.programs import programs_for, routing_programs
 from mxfp4_linear.kernels.cuda.rules import ranked_plans
-from mxfp4_linear.kernels.cuda.stream_plan import StreamPlan
+from mxfp4_linear.kernels.cuda.stream import StreamPlan
 from mxfp4_linear.kernels.dispatch.choose import choose_plan
 from mxfp4_linear.kernels.hardware import H100, Architecture
 from mxfp4_linear.kernels.problem import TOKEN_BUCKETS, Problem, Routing
@@ -63,9 +59,9 @@ def test_every_plan_fits_the_card_and_covers_k_once(architecture, flavour, token
         if isinstance(plan, ScratchSplitPlan):
             assert flavour == "w4a16"
             assert plan.splits * tokens * (n + 31) * 4 <= SCRATCH_BYTES
-        if isinstance(plan, PrefillPlan):
-            assert n % 8 == 0
-            assert flavour in ("w4a4", "w4a8")
+        if isinstance(plan, StreamPlan):
+            assert n % 8 == 0 or not plan.tma_stores
+            assert flavour in ("w4a4", "w4a8") or not plan.float8
         if architecture.capability != 90:
             assert isinstance(plan, DecodePlan)
             assert (plan.splits, plan.overlap) == (1, False)
@@ -121,19 +117,25 @@ def has_illegal_copy(binary):
 
 
 def assert_compiles_cleanly(problem, plan):
-    for program in programs_for(problem, plan):
-        binary, log = nvrtc().compile(replace(program, options=[*program.options, "-Xptxas=-v"]))
-        assert "warning" not in log
-        # The compiler can quietly make every wgmma wait for the one before.
-        assert "serialized" not in log
-        # With fewer at the start, its warps would wait for ever for the registers they ask for.
-        assert program.name != "mxfp4_prefill" or "Used 128 registers" in log
-        if program.name == "mxfp4_stream":
-            at_launch = int(re.search(r"Used (\d+) registers", log)[1]) * plan.threads
-            assert at_launch >= 32 * plan.warps * plan.registers + 128 * plan.fetching_registers
-        if program.name in ("mxfp4_decode", "mxfp4_gemm"):
-            assert not has_illegal_copy(binary), plan
-        assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 64, plan
+    for part, its_plan in plan.projections(problem):
+        for program in its_plan.programs(part):
+            assert_program_is_clean(program, its_plan)
+    for program in routing_programs(problem, plan) if problem.routing else ():
+        assert_program_is_clean(program, plan)
+
+
+def assert_program_is_clean(program, plan):
+    binary, log = nvrtc().compile(replace(program, options=[*program.options, "-Xptxas=-v"]))
+    assert "warning" not in log
+    # The compiler can quietly make every wgmma wait for the one before.
+    assert "serialized" not in log
+    # With fewer at the start, its warps would wait for ever for the registers they ask for.
+    if program.name == "mxfp4_stream":
+        at_launch = int(re.search(r"Used (\d+) registers", log)[1]) * plan.threads
+        assert at_launch >= 32 * plan.warps * plan.registers + 128 * plan.fetching_registers
+    if program.name in ("mxfp4_decode", "mxfp4_gemm"):
+        assert not has_illegal_copy(binary), plan
+    assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 64, plan
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)
@@ -141,11 +143,11 @@ def assert_compiles_cleanly(problem, plan):
 def test_hopper_kernels_compile_cleanly(flavour, tokens):
     problem = Problem(H100, tokens=tokens, n=4096, k=4096, **FLAVOURS[flavour])
     plan = cuda.plan(problem)
-    assert tokens <= 32 or isinstance(plan, WgmmaPlan)
+    assert tokens <= 32 or isinstance(plan, GemmPlan | StreamPlan)
     assert_compiles_cleanly(problem, plan)
 
 
-@pytest.mark.parametrize(("flavour", "tokens"), [("w4a16", 208), ("w4a8", 176), ("w4a8", 240)])
+@pytest.mark.parametrize(("flavour", "tokens"), [("w4a16", 208), ("w4a8", 176), ("w4a8", 192)])
 def test_the_tallest_instructions_fit_the_registers_at_launch(flavour, tokens):
     problem = Problem(H100, tokens=tokens, n=28672, k=4096, **FLAVOURS[flavour])
     assert_compiles_cleanly(problem, best_of_kind(problem, StreamPlan, tokens=tokens))

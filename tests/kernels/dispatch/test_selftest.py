@@ -10,7 +10,7 @@ from mxfp4_linear.kernels.dispatch import selftest
 from mxfp4_linear.kernels.hardware import CPU
 from mxfp4_linear.kernels.problem import Problem, Routing
 from mxfp4_linear.operation import ACTIVATIONS, SCHEMES, W4A8, W4A16, Operation
-from tests import oracle
+from tests import hopper_sums, oracle
 
 DEVICE = torch.device("cpu")
 GATED = {"activation": ACTIVATIONS["silu"]}
@@ -79,7 +79,8 @@ def test_it_passes_sums_that_keep_fourteen_bits(scheme, monkeypatch):
     """As Hopper's FP8 instructions give, which flips some roundings between the steps."""
 
     def coarse_sums(inputs, weight, bias):
-        sums = oracle.hopper_float8_product(inputs.double(), oracle.decode(*weight.to_plain()))
+        starts = torch.arange(-(-weight.k // 256)) % hopper_sums.RUN_CHUNKS == 0
+        sums = hopper_sums.sum_in_runs(inputs.double(), oracle.decode(*weight.to_plain()), starts)
         yield slice(None), sums.float() + bias
 
     monkeypatch.setattr(reference, "_sums", coarse_sums)
