@@ -21,7 +21,7 @@ ORDERS = {
     "mxfp4_linear.weights": ["layout", "packed", "packed_experts", "placeholder"],
     "mxfp4_linear.kernels": [
         *(
-            "hardware",
+            "hardware isa",
             "problem",
             "runtime",
             "reference",

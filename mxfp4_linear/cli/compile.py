@@ -180,10 +180,10 @@ def _describe_kernel(binary: "Binary", path: Path, problem: "Problem") -> str:
 
 
 def _describe_code(binary: "Binary", target: str) -> dict[str, str]:
-    from mxfp4_linear.diagnostics.isa import disassembly, loops, wait_states
+    from mxfp4_linear.kernels.isa import disassembly, loops, wait_states
 
     try:
-        listing = disassembly.disassemble(binary.image, binary.name, target)
+        listing = disassembly.disassemble(binary.image, binary.name)
         violations, loop = wait_states.scan(listing, target), loops.main_loop(listing)
     except MXFP4Error as error:
         return {"main loop": f"not counted: {error}"}

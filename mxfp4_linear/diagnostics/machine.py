@@ -13,6 +13,7 @@ from mxfp4_linear.kernels.cpu import library
 from mxfp4_linear.kernels.dispatch import autotune, execute, selftest, tuning
 from mxfp4_linear.kernels.dispatch.choose import BACKENDS, backend_module
 from mxfp4_linear.kernels.hardware import Architecture
+from mxfp4_linear.kernels.isa import disassembly
 from mxfp4_linear.kernels.runtime.cache import cache_directory
 
 _PACKAGES = ("transformers", "vllm", "sglang", "amd-aiter")
@@ -27,6 +28,8 @@ def environment(device: torch.device) -> Iterator[tuple[str, str]]:
     for package in _PACKAGES:
         yield package, _installed_version(package)
     yield "device", _describe_device(device, architecture)
+    if architecture.is_amd:
+        yield "llvm-objdump", disassembly.objdump() or "not found, so no kernel is scanned"
     yield "kernel cache", str(cache_directory())
     yield "tuning", _describe_tuning(architecture)
     for variable in (execute.BACKEND_VARIABLE, tuning.PATH_VARIABLE, autotune.VARIABLE):

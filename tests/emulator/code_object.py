@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from mxfp4_linear.diagnostics.isa import loops, wait_states
-from mxfp4_linear.diagnostics.isa.disassembly import Line, Listing, parse_listing
+from mxfp4_linear.kernels.isa import loops, wait_states
+from mxfp4_linear.kernels.isa.disassembly import Line, Listing, parse_listing, target_of
 from mxfp4_linear.kernels.runtime.binary import kernel_metadata
 
 from .assembly import Instruction
@@ -19,8 +19,6 @@ from .toolchain import run_tool
 
 # Firmware that preloads arguments skips this prologue, which loads them for firmware that does not.
 _PRELOAD_PROLOGUE_BYTES = 256
-_ELF_FLAGS_OFFSET = 48
-_TARGETS = {0x4C: "gfx942", 0x4F: "gfx950"}
 
 
 class Argument(NamedTuple):
@@ -40,7 +38,7 @@ class CodeObject:
         self.metadata = _kernel_metadata(image, name)
         """As the compiler wrote it: `.vgpr_count`, `.vgpr_spill_count` and so on."""
         self.name = self.metadata[".name"]
-        self.target = _TARGETS[image[_ELF_FLAGS_OFFSET]]
+        self.target = target_of(image)
         listing = _objdump(image, self.target)
         self.descriptor = _descriptor(listing, self.name)
         self.arguments = [

@@ -131,6 +131,7 @@ def emulated_hip() -> Iterator[None]:
         mock.patch.object(hip, "_loaded_runtime", lambda: stand_in().path),
         mock.patch.object(hip, "runtime", functools.cache(hip.runtime.__wrapped__)),
         mock.patch.object(hip, "hiprtc", functools.cache(hip.hiprtc.__wrapped__)),
+        mock.patch.object(hip, "check_wait_states", lambda *_: None),  # `CodeObject` scans
         mock.patch.object(guard, "_failures", {}),
     ):
         yield

@@ -2,8 +2,8 @@
 
 import pytest
 
-from mxfp4_linear.diagnostics.isa.disassembly import Line
-from mxfp4_linear.diagnostics.isa.loops import main_loop, unrolled_loop
+from mxfp4_linear.kernels.isa.disassembly import Line
+from mxfp4_linear.kernels.isa.loops import main_loop, unrolled_loop
 from tests.emulator import aiter_assembly
 
 SMALL = "v_mfma_f32_16x16x32_bf16 v[0:3], v[32:35], v[36:39], v[0:3]"

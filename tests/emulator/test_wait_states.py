@@ -2,8 +2,8 @@
 
 import pytest
 
-from mxfp4_linear.diagnostics.isa.disassembly import Line
-from mxfp4_linear.diagnostics.isa.wait_states import scan
+from mxfp4_linear.kernels.isa.disassembly import Line
+from mxfp4_linear.kernels.isa.wait_states import scan
 from tests.emulator import CodeObject, MissingWait, compile_hip
 
 HALF = "v_mfma_f32_16x16x32_bf16 v[0:3], v[32:35], v[36:39], v[16:19]"

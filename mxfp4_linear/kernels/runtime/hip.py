@@ -5,8 +5,10 @@ import functools
 import struct
 from typing import Any
 
+from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.kernels.hardware import loaded_hip_runtime as _loaded_runtime
-from mxfp4_linear.kernels.runtime.compiler import Compiler, open_library
+from mxfp4_linear.kernels.isa import disassembly, wait_states
+from mxfp4_linear.kernels.runtime.compiler import CompileError, Compiler, open_library
 from mxfp4_linear.kernels.runtime.driver import Driver
 
 # Values from hip_runtime_api.h, under its names.
@@ -55,10 +57,21 @@ def hiprtc() -> Compiler:
     return _Hiprtc(open_library([*beside_runtime, "libhiprtc.so"]), prefix="hiprtc", binary="Code")
 
 
+def check_wait_states(binary: bytes, name: str) -> None:
+    """Each shape and each compiler gives other code, and a hazard may well pass a self-test."""
+    try:
+        listing = disassembly.disassemble(binary, name)
+    except MXFP4Error:  # There is no llvm-objdump for this card. `doctor` shows which one is found.
+        return
+    if violations := wait_states.scan(listing, disassembly.target_of(binary)):
+        raise CompileError(f"hiprtc left a hazard in {name}: {violations[0].message}")
+
+
 class Kernel:
     """A kernel loaded on one device, which must be current when it is built and launched."""
 
     def __init__(self, binary: bytes, name: str) -> None:
+        check_wait_states(binary, name)
         self._driver = runtime()
         self._binary = binary  # HIP may read the image again, so it must outlive the module
         self._function = self._driver.load_function(binary, name)

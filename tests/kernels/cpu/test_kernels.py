@@ -147,4 +147,4 @@ def test_no_access_is_out_of_bounds():
 def test_the_sanitizer_sees_a_store_past_a_ragged_edge():
     edit = "values, n - column);", "values);"
     result = under_sanitizer(__file__, "-k", "portable and ragged", edit=edit)
-    assert "heap-buffer-overflow" in result.stderr
+    assert "ERROR: AddressSanitizer" in result.stderr and "WRITE of size" in result.stderr

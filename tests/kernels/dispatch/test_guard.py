@@ -13,6 +13,8 @@ from mxfp4_linear.errors import FallbackWarning, MXFP4Error
 from mxfp4_linear.kernels import hip, reference, triton
 from mxfp4_linear.kernels.dispatch import choose, execute, guard, selftest
 from mxfp4_linear.kernels.hip import launch, programs
+from mxfp4_linear.kernels.runtime import hip as runtime
+from mxfp4_linear.kernels.runtime.hip import check_wait_states
 from tests import oracle
 from tests.kernels.dispatch.aiter_stand_in import gemm_a4w4_asm
 from tests.nn.experts_case import Case
@@ -66,6 +68,22 @@ def test_a_wrong_hip_kernel_gives_way_to_triton(layer, monkeypatch, right, wrong
     (warning,) = warnings_of_right_calls(layer, 3, 4, 2)
     assert re.search(f"triton backend, not hip: .*w4a4 4x32x1024.*{cause}.*report", warning)
     assert layer.plan(3).backend == "triton"
+
+
+def test_a_kernel_with_a_hazard_gives_way_before_it_runs(layer, mi355x, monkeypatch):
+    hazard = 'asm volatile("v_exp_f32 v1, v1\\nv_mov_b32 v1, v1" ::: "v1");'
+    rewrite_source(
+        monkeypatch, "poison(sums, non_finite_lanes);", f"poison(sums, non_finite_lanes); {hazard}"
+    )
+    monkeypatch.setattr(runtime, "check_wait_states", check_wait_states)
+    (warning,) = warnings_of_right_calls(layer, 3)
+    assert re.search("not hip: .*hiprtc left a hazard .* a transcendental's result", warning)
+    assert all(launch.code.name == "mxfp4_gemm" for launch in mi355x.launches)
+
+
+def test_a_right_kernel_passes_the_scan(layer, monkeypatch):
+    monkeypatch.setattr(runtime, "check_wait_states", check_wait_states)
+    assert warnings_of_right_calls(layer, 3) == [] and layer.plan(3).backend == "hip"
 
 
 def renamed_arguments(XQ, WQ, x_scale, w_scale, out, **options):

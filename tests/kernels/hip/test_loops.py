@@ -5,11 +5,11 @@ import itertools
 import pytest
 import torch
 
-from mxfp4_linear.diagnostics.isa import loops
 from mxfp4_linear.kernels import hip
 from mxfp4_linear.kernels.dispatch.choose import choose_plan
 from mxfp4_linear.kernels.hardware import MI300X, MI355X
 from mxfp4_linear.kernels.hip import experts
+from mxfp4_linear.kernels.isa import loops
 from mxfp4_linear.kernels.problem import Problem, Routing
 from mxfp4_linear.kernels.runtime.binary import spills_of
 from mxfp4_linear.operation import ACTIVATIONS, SCHEMES, Operation

@@ -6,10 +6,10 @@ from typer.testing import CliRunner
 
 from mxfp4_linear import MXFP4Linear
 from mxfp4_linear.cli import build_app
-from mxfp4_linear.diagnostics.isa import disassembly
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.kernels import triton as backend
 from mxfp4_linear.kernels.hardware import MI355X
+from mxfp4_linear.kernels.isa import disassembly
 from mxfp4_linear.kernels.problem import Problem
 from mxfp4_linear.kernels.runtime.binary import resources_of
 from mxfp4_linear.kernels.triton import compiler, steps

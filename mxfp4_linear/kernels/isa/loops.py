@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from mxfp4_linear.diagnostics.isa.disassembly import Instruction, Listing, Unit, control_flow, parse
+from mxfp4_linear.kernels.isa.disassembly import Instruction, Listing, Unit, control_flow, parse
 
 _LANES = 64
 _SHAPE = re.compile(r"_(\d+)x(\d+)x(\d+)")

@@ -28,6 +28,8 @@ _NO_RESULT = re.compile(
     r"|[a-z]+_(store|load_lds|load.* lds\b|atomic(?!.* sc0))"
 )
 _OBJDUMPS = ("llvm-objdump-22", "llvm-objdump-21", "llvm-objdump-20", "llvm-objdump")
+_ELF_FLAGS_OFFSET = 48
+_TARGETS = {0x4C: "gfx942", 0x4F: "gfx950"}
 
 
 class Unit(Enum):
@@ -56,11 +58,21 @@ class Instruction:
     writes: int
 
 
-def disassemble(image: bytes, name: str, target: str) -> Listing:
-    """Return the instructions of the kernel `name`. This needs llvm-objdump, and no GPU."""
+def objdump() -> str | None:
     rocm = os.environ.get("ROCM_PATH", "/opt/rocm")
-    tools = filter(None, map(shutil.which, (f"{rocm}/llvm/bin/llvm-objdump", *_OBJDUMPS)))
-    if (tool := next(tools, None)) is None:
+    return next(
+        filter(None, map(shutil.which, (f"{rocm}/llvm/bin/llvm-objdump", *_OBJDUMPS))), None
+    )
+
+
+def target_of(image: bytes) -> str:
+    return _TARGETS[image[_ELF_FLAGS_OFFSET]]
+
+
+def disassemble(image: bytes, name: str) -> Listing:
+    """Return the instructions of the kernel `name`. This needs llvm-objdump, and no GPU."""
+    tool, target = objdump(), target_of(image)
+    if tool is None:
         raise MXFP4Error("it needs ROCm's llvm-objdump, or that of `apt-get install llvm-22`")
     with tempfile.NamedTemporaryFile(suffix=".hsaco") as file:
         file.write(image)

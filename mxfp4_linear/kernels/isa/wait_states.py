@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from enum import Enum
 from typing import NamedTuple
 
-from mxfp4_linear.diagnostics.isa.disassembly import (
+from mxfp4_linear.kernels.isa.disassembly import (
     EXEC,
     M0,
     VCC,
