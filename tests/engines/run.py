@@ -20,6 +20,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 HOME = (ROOT / ".venv-engines").resolve()  # checkouts may share one, through a link
 TORCH = "torch==2.13.0"  # pip prefers a CPU build wherever it is offered one
+TORCHVISION = "torchvision==0.28.0"
 TRITON = "triton==3.6.*"  # a CPU torch brings none, and both engines import it
 COMMON_VARIABLES = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
@@ -41,7 +42,7 @@ class Engine:
 
 VLLM = Engine(
     "vllm",
-    ["vllm==0.36.0"],
+    ["vllm==0.36.0", TORCHVISION, "timm==1.0.32"],
     {
         "TRITON_INTERPRET": "1",
         "VLLM_CACHE_ROOT": str(HOME / "vllm-cache"),
@@ -54,7 +55,7 @@ VLLM = Engine(
 )
 SGLANG = Engine(
     "sglang",
-    ["sglang==1.0.1", "torchvision==0.28.0"],
+    ["sglang==1.0.1", TORCHVISION],
     {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1"},
 )
 ENGINES = {engine.name: engine for engine in (VLLM, SGLANG)}

@@ -20,7 +20,7 @@ def write_cache(keys, values, key_cache, value_cache, slots, *_):
 
 def attend(queries, key_cache, value_cache, out, starts, lengths, scale, causal, *options):
     alibi, window, block_tables, softcap, _metadata, sinks, *_ = options
-    assert causal and alibi is None and not softcap
+    assert causal
     for request, length in enumerate(lengths.tolist()):
         rows = slice(*starts[request : request + 2].tolist())
         count = rows.stop - rows.start
@@ -37,6 +37,10 @@ def attend(queries, key_cache, value_cache, out, starts, lengths, scale, causal,
         if window != -1:
             mask = mask.triu(length - count - window + 1)
         scores = queries[rows].transpose(0, 1).float() @ keys.mT * scale
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
+        if alibi is not None:  # softmax ignores the rest of the distance, which is the query's
+            scores = scores + alibi.view(-1, 1, 1) * torch.arange(length)
         scores = scores.masked_fill(~mask, -torch.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks.float().view(-1, 1, 1).expand(-1, count, 1)], dim=-1)
