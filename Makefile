@@ -6,7 +6,7 @@ KERNEL_SOURCE := $(wildcard mxfp4_linear/kernels/*/source/* mxfp4_linear/kernels
 # Without cached bytecode, every test process would compile torch and Transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-gpu test-engines lint format
+.PHONY: demo test test-slow test-gpu test-engines test-tools lint format
 
 demo: environment-demo
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,9 @@ test-gpu: environment-test
 
 test-engines: environment-demo
 	$(BIN)/python tests/engines/run.py
+
+test-tools: environment-tools
+	.venv-tools/bin/python -m pytest -m tools
 
 lint: environment-lint
 	$(BIN)/ruff check .

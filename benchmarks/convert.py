@@ -67,7 +67,8 @@ def generate(folder: Path, gigabytes: float) -> None:
     """One file of random bf16 layers, the largest of them a fifth of it."""
     import torch
 
-    from mxfp4_linear.checkpoints.files.tensor_files import TensorFileWriter, TensorSpec
+    from mxfp4_linear.checkpoints.files.shards import TensorFileWriter
+    from mxfp4_linear.checkpoints.files.tensor_files import TensorSpec
 
     rows = (torch.randn(2048, 4096) * 0.02).bfloat16()
     repeats = max(round(gigabytes * 1e9 / rows.nbytes / 20), 1)

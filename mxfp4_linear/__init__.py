@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from mxfp4_linear.operation import Activation as Activation
     from mxfp4_linear.quantization import quantize_model as quantize_model
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # Names resolve on first use, because serving engines import this package in every process they
 # start, whether or not it is used, and `mxfp4-linear --help` should not wait for torch.

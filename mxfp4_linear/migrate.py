@@ -76,11 +76,17 @@ def stand_in_for_old_modules(find: Callable[[str], Any]) -> None:
         if name not in names:
             raise AttributeError(name)
         kind = find(names[name])
-        return (lambda _: kind.__new__(kind)) if name == "_new_fused_mlp" else kind
+        return partial(_new_fused_mlp, kind) if name == "_new_fused_mlp" else kind
 
     for path, names in _PICKLED.items():
         module = sys.modules[f"{__package__}.{path}"] = ModuleType(f"{__package__}.{path}")
         vars(module)["__getattr__"] = partial(stored, names)
+
+
+def _new_fused_mlp(kind: Any, replaced_class: type) -> Any:
+    mlp = kind.__new__(kind)
+    vars(mlp)["_replaced_class"] = replaced_class
+    return mlp
 
 
 def module_state(module: Any, state: dict[str, Any]) -> dict[str, Any]:

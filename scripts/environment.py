@@ -1,6 +1,6 @@
-"""Build `.venv` for `make demo`, `make test` and `make lint`. Needs only the standard library.
+"""Build `.venv` for the Makefile's targets. Needs only the standard library.
 
-    python3 scripts/environment.py demo|test|lint|older-clang
+    python3 scripts/environment.py demo|test|lint|older-clang|tools
 
 A torch that the calling Python already has is used as it is, with its Triton.
 """
@@ -15,9 +15,10 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-VENV = ROOT / ".venv"
+# Other quantizers' packages change how Transformers loads their formats, so they live apart.
+VENV = ROOT / (".venv-tools" if sys.argv[1:] == ["tools"] else ".venv")
 PYTHON = VENV / "bin" / "python"
-EXTRAS = {"demo": "transformers", "test": "test", "lint": "test,lint"}
+EXTRAS = {"demo": "transformers", "test": "test", "lint": "test,lint", "tools": "test,tools"}
 OLDEST_PYTHON = (3, 11)
 OLDEST_TORCH = (2, 11)
 OLDEST_TRITON = "triton==3.6.*"

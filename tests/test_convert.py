@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from mxfp4_linear import MXFP4Error, dequantize, load_model, quantize
 from mxfp4_linear.checkpoints.files import tensor_files
-from mxfp4_linear.checkpoints.files.destination import ShardWriter
+from mxfp4_linear.checkpoints.files.shards import ShardWriter
 from mxfp4_linear.checkpoints.files.tensor_files import TensorSpec
 from mxfp4_linear.convert import convert
 from mxfp4_linear.recipe.names import NamePatterns
@@ -64,6 +64,7 @@ def test_the_output_is_the_real_tools_output(fixture, format_name, scheme, tmp_p
     assert all(torch.equal(ours[name], t) for name, t in tools.items() if t.is_floating_point())
     config = read_config(out)
     assert is_part_of(config.pop("quantization_config"), theirs)
+    assert config.pop("mxfp4_linear")["recipe"]["scheme"] == scheme
     assert config == read_config(source)
 
 

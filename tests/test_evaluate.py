@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -7,12 +8,15 @@ from torch.nn.functional import kl_div
 from transformers import AutoModelForCausalLM
 
 from mxfp4_linear import load_model
+from mxfp4_linear.calibration.data import held_out
 from mxfp4_linear.calibration.streamed import Calibration
 from mxfp4_linear.convert import convert
+from mxfp4_linear.evaluate import _mean_and_interval
 from tests.checkpoints.helpers import (
     CHECKPOINTS,
     SOURCE,
     TOKENS,
+    add_tokenizer,
     edited_copy,
     logits,
     write_fp8_source,
@@ -47,9 +51,9 @@ def test_the_figures_are_those_of_their_definitions(device, tolerance, cli, opti
     }
     assert len(found.pop("worst_layers")) == 5
     assert found.pop("scheme") == "w4a16"
-    assert found == pytest.approx(expected, rel=tolerance, abs=tolerance)
+    assert {key: found[key] for key in expected} == pytest.approx(expected, tolerance, tolerance)
     row = cli(*command).out.splitlines()[2].split()
-    assert row[:3] == ["w4a16", f"{found['perplexity']:.2f}", f"{found['mean_kl']:.4f}"]
+    assert row[1:4] == ["w4a16", f"{found['perplexity']:.2f}", f"{found['mean_kl']:.4f}"]
 
 
 def test_plain_text_is_tokenized_up_to_the_limit(cli, source_with_tokenizer, tmp_path):
@@ -68,8 +72,9 @@ def test_an_fp8_source_calibrates_and_compares_like_its_decoded_values(cli, opti
     for name in ("fp8", "float"):
         source, out = tmp_path / name, tmp_path / f"{name}-out"
         assert cli("convert", source, out, "--calibration", tmp_path / "text").status == 0
-        results.append(cli("eval", out, "--against", source, *options, "--json").out)
-    assert results[0] == results[1] != ""
+        results.append(json.loads(cli("eval", out, "--against", source, *options, "--json").out))
+        del results[-1]["checkpoint"]
+    assert results[0] == results[1]
 
 
 def test_mistaken_checkpoints(cli, options, tmp_path):
@@ -132,7 +137,51 @@ def test_a_perplexity_that_overflows_and_a_model_without_a_head(cli, options, tm
 
 def test_a_config_that_asks_for_tuples_changes_nothing(cli, options, tmp_path):
     tuples = edited_copy(QUANTIZED.name, tmp_path / "in", lambda c: c.update(return_dict=False))
-    found, usual = (
-        cli("eval", each, "--against", SOURCE, *options) for each in (tuples, QUANTIZED)
+    found, usual = json.loads(
+        cli("eval", tuples, QUANTIZED, "--against", SOURCE, *options, "--json").out
     )
-    assert (found.status, found.out) == (0, usual.out)
+    assert found | {"checkpoint": str(QUANTIZED)} == usual
+
+
+def test_several_checkpoints_share_a_table_and_answer_side_by_side(
+    cli, source_with_tokenizer, ids_file
+):
+    other = CHECKPOINTS / "ct-mxfp4"
+    options = ["--against", source_with_tokenizer, "--text", ids_file]
+    both = json.loads(cli("eval", QUANTIZED, other, *options, "--json").out)
+    assert both[1] == json.loads(cli("eval", other, *options, "--json").out)
+    assert both[0]["mean_kl"] < both[1]["mean_kl"]
+    assert both[0]["answers"].keys() == both[0]["source_answers"].keys() != set()
+    printed = cli("eval", QUANTIZED, other, *options).out
+    assert [row.split()[1] for row in printed.splitlines()[2:4]] == ["w4a16", "w4a4"]
+    assert all(f"> {question}" in printed for question in both[0]["answers"])
+    limit = (both[0]["mean_kl"] + both[1]["mean_kl"]) / 2
+    assert str(other) in cli("eval", QUANTIZED, other, *options, "--max-kl", limit).status
+
+
+def test_an_interval_holds_the_true_mean_about_95_times_in_100():
+    draws = torch.randn(400, 64, 1, generator=torch.Generator().manual_seed(0)).double() + 5
+    alike = draws.expand(-1, -1, 8).flatten(1)  # as neighbouring tokens are
+    intervals = [_mean_and_interval(scores, "mean_kl")[1] for scores in alike]
+    assert 0.92 < sum(low < 5 < high for low, high in intervals) / len(intervals) < 0.98
+    assert _mean_and_interval(alike[0, :20], "mean_kl")[1] is None
+
+
+def test_generated_text_is_reused_until_the_source_changes(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    generate = mock.Mock(wraps=held_out.generate_text)
+    monkeypatch.setattr(held_out, "generate_text", generate)
+    source = add_tokenizer(edited_copy("source-bf16", tmp_path / "in"))
+    command = ["eval", QUANTIZED, "--against", source, "--tokens", 20, "--answers", 0, "--json"]
+    assert cli(*command).out == cli(*command).out != ""
+    assert generate.call_count == 1
+    (source / "config.json").write_text((source / "config.json").read_text() + " ")
+    assert cli(*command).status == 0
+    assert generate.call_count == 2
+
+
+def test_a_record_with_an_image_is_not_read_without_it(cli, source_with_tokenizer, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": "A cat. " * 9, "image": "cat.png"}))
+    options = ["--against", source_with_tokenizer, "--text", tmp_path / "a.jsonl"]
+    assert "image" in cli("eval", QUANTIZED, *options).status
+    assert cli("eval", QUANTIZED, *options, "--text-column", "text").status == 0

@@ -15,7 +15,13 @@ ORDERS = {
     "mxfp4_linear": [
         *("errors intmath", "format device", "operation", "migrate", "weights", "recipe"),
         *("checkpoints", "kernels", "ops", "nn", "model", "calibration"),
-        *("quantization convert evaluate", "integrations", "bench", "diagnostics", "cli"),
+        *(
+            "quantization dequantization convert evaluate",
+            "integrations",
+            "bench",
+            "diagnostics",
+            "cli",
+        ),
         "__main__",
     ],
     "mxfp4_linear.weights": ["layout", "packed", "packed_experts", "placeholder"],

@@ -77,4 +77,4 @@ def test_every_package_that_the_source_imports_is_declared_or_optional():
         re.findall(r"^ *(?:from (?=\S+ import )|import (?=\S+(?: as \w+)?$))(\w+)", source, re.M)
     )
     imported -= {"mxfp4_linear", *sys.stdlib_module_names, *FOUND_IF_INSTALLED}
-    assert {name.replace("_", "-") for name in imported} <= declared
+    assert {name.replace("_", "-").replace("yaml", "pyyaml") for name in imported} <= declared

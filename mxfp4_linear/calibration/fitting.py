@@ -15,8 +15,8 @@ from mxfp4_linear.calibration.methods import gptq, smoothquant
 from mxfp4_linear.calibration.methods.fisher import Fisher, measure_fisher
 from mxfp4_linear.calibration.methods.regression import Regression, token_shares
 from mxfp4_linear.calibration.methods.rounding import rotated, rounded_input
-from mxfp4_linear.calibration.results import Rescaled, SmoothingFactors
 from mxfp4_linear.calibration.tracing import TRACED_TOKENS, Residual, Trace
+from mxfp4_linear.checkpoints.calibrated import Rescaled, SmoothingFactors
 from mxfp4_linear.errors import naming
 from mxfp4_linear.format import dequantize
 from mxfp4_linear.model.expert_loop import ExpertLoop
@@ -131,6 +131,9 @@ class BlockFit:
         vectors = {path: v for path, v in producer.named_parameters(link.producer) if v.ndim == 1}
         if self.vectors is None or not vectors.keys() <= self.vectors.keys():
             return
+        originals = {
+            path: v.to("cpu", self.vectors[path], copy=True) for path, v in vectors.items()
+        }
         strength = smoothquant.strength(self.operations[reader])
         factors = smoothquant.balancing_factors(self._sizes(link.readers), strength)
         dtypes = [self.vectors[path] for path in vectors]
@@ -142,6 +145,7 @@ class BlockFit:
             yield SmoothingFactors(f"{self.prefix}.{name}.inputs", factors.cpu())
         yield SmoothingFactors(f"{self.prefix}.{link.producer}.outputs", factors.cpu())
         for path, parameter in vectors.items():
+            yield SmoothingFactors(f"{self.prefix}.{path}", originals[path])
             yield Rescaled(f"{self.prefix}.{path}", parameter.to(self.vectors[path], copy=True))
 
     def _sizes(self, readers: list[str]) -> smoothquant.Sizes:

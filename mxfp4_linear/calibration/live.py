@@ -15,7 +15,7 @@ from mxfp4_linear.calibration.data.generation import no_progress
 from mxfp4_linear.calibration.data.sampling import calibration_sequences
 from mxfp4_linear.calibration.data.tokens import Encoder
 from mxfp4_linear.calibration.fitting import FittedLayers, fit_blocks
-from mxfp4_linear.calibration.results import Rescaled
+from mxfp4_linear.checkpoints.calibrated import Rescaled
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.model.linears import linear_shape
 from mxfp4_linear.model.smoothed import ATTRIBUTE

@@ -13,8 +13,8 @@ from mxfp4_linear.calibration.data.generation import StageProgress, no_progress
 from mxfp4_linear.calibration.data.sampling import calibration_sequences
 from mxfp4_linear.calibration.data.tokens import Encoder
 from mxfp4_linear.calibration.fitting import FittedLayers, fit_blocks
-from mxfp4_linear.calibration.results import Calibrated, CalibratedLayer, Rescaled
 from mxfp4_linear.calibration.whole_models import with_best_model, working_dtype
+from mxfp4_linear.checkpoints.calibrated import Calibrated, CalibratedLayer, Rescaled
 from mxfp4_linear.checkpoints.conversion_plan import ConversionPlan
 from mxfp4_linear.checkpoints.float_layer import FloatLayer
 from mxfp4_linear.checkpoints.smoothing_record import is_smoothed
@@ -22,6 +22,7 @@ from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.model.loader.loading import build_model, check_causal
 from mxfp4_linear.model.loader.rearranging import Placed, RearrangedError, scatter
 from mxfp4_linear.model.loader.skeleton import Skeleton
+from mxfp4_linear.operation import Operation
 from mxfp4_linear.recipe.architectures import EXPERT_NAME, fused_name
 
 
@@ -42,9 +43,17 @@ class Calibration:
         self.tokens, self.seed, self.progress = tokens, seed, progress
         self._sequences: list[torch.Tensor] = []
 
+    def check(self, plan: ConversionPlan) -> None:
+        checkpoint = plan.source.checkpoint
+        check_causal(checkpoint)
+        if self.smooth and is_smoothed(checkpoint.config):
+            raise MXFP4Error(f"{checkpoint.folder} is smoothed; leave out --smooth")
+        if not plan.quantized:
+            plan.refuse_as_idle()
+
     def sequences(self, plan: ConversionPlan, device: torch.device) -> list[torch.Tensor]:
         if not self._sequences:
-            check_causal(plan.source.checkpoint)
+            self.check(plan)
             self._sequences = calibration_sequences(
                 self.corpus,
                 Encoder.of(plan.source.checkpoint),
@@ -58,20 +67,12 @@ class Calibration:
         return self._sequences
 
     def __call__(self, plan: ConversionPlan, device: torch.device) -> Iterator[Calibrated]:
-        if self.smooth and is_smoothed(plan.source.checkpoint.config):
-            raise MXFP4Error(f"{plan.source.checkpoint.folder} is smoothed; leave out --smooth")
-        sequences, weights = self.sequences(plan, device), _LazyWeights(plan, device)
+        sequences, weights = self.sequences(plan, device), LazyWeights(plan, device)
         dtype = working_dtype(plan.source, "cpu")
         model = build_model(plan.source.checkpoint, "cpu", dtype, weights.defer)
-        operations = {
-            path: plan.operation(layer.name)
-            for path, layer in weights.layers.items()
-            if layer.name in plan.quantized
-        }
         vectors = {path: plan.copied[name].dtype for path, name in weights.vectors.items()}
         with naming(str(plan.source.checkpoint.folder)):
-            if not operations:
-                raise MXFP4Error("the model in its config has none of its layers")
+            operations = weights.operations()
             weights.fill_outside(main_stack(operations))
             for fitted in fit_blocks(
                 model,
@@ -89,7 +90,7 @@ class Calibration:
                     yield fitted
 
 
-class _LazyWeights:
+class LazyWeights:
     """Keeps the large weights out of the model until their block's turn."""
 
     def __init__(self, plan: ConversionPlan, device: torch.device) -> None:
@@ -107,6 +108,15 @@ class _LazyWeights:
             with suppress(RearrangedError):
                 if len(tensor.shape) == 1 and (owner_path := skeleton.path_of(owner)):
                     self.vectors[f"{owner_path}.{member}"] = name
+
+    def operations(self) -> dict[str, Operation]:
+        """By path, for the layers that are to be fitted."""
+        names = {
+            p: each.name for p, each in self.layers.items() if each.name in self.plan.quantized
+        }
+        if not names:
+            raise MXFP4Error("the model in its config has none of its layers")
+        return {path: self.plan.operation(name) for path, name in names.items()}
 
     def fill_outside(self, stack: str) -> None:
         for path, layer in self.layers.items():

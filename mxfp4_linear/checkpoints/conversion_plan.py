@@ -1,25 +1,32 @@
 """What becomes of each tensor of a source. Making a plan reads only headers."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from mxfp4_linear.checkpoints.files.checkpoint import text_config
 from mxfp4_linear.checkpoints.files.tensor_files import TensorSpec
-from mxfp4_linear.checkpoints.formats import quark
+from mxfp4_linear.checkpoints.float_layer import FloatLayer
+from mxfp4_linear.checkpoints.formats import compressed_tensors, gpt_oss
 from mxfp4_linear.checkpoints.source import Source
 from mxfp4_linear.checkpoints.writer import Output
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import BLOCK_SIZE
-from mxfp4_linear.operation import Operation
-from mxfp4_linear.recipe.architectures import EXPERT_NAME, block_of_stack, experts_form, fused_name
-from mxfp4_linear.recipe.names import group_by_value, summarize
+from mxfp4_linear.operation import Operation, scheme_named
+from mxfp4_linear.recipe.architectures import (
+    EXPERT_NAME,
+    block_of_stack,
+    experts_form,
+    fused_name,
+    is_conv1d_weight,
+)
+from mxfp4_linear.recipe.names import NamePatterns, group_by_value, summarize
 from mxfp4_linear.recipe.recipe import Layers, Recipe
 from mxfp4_linear.recipe.selection import default_reasons, is_head
 
 UNKNOWN_EXPERTS = "experts stacked in a form that engines do not load as MXFP4"
-QUARK_ONLY = "engines load these experts as MXFP4 only with --format quark"
+QUARK_ONLY = "engines load these experts as MXFP4 only with --format quark or gpt-oss"
 # They describe the source's quantization, and name its weight file and where it lay.
 _STALE_KEYS = (
     *("quantization_config", "compression_config", "expert_dtype"),
@@ -30,7 +37,7 @@ _STALE_KEYS = (
 class ConversionPlan:
     """Each layer is `quantized`, `kept` as the MXFP4 that it is, or `skipped` for a reason.
 
-    A skipped layer is `decoded` to bfloat16 if the source has it quantized, and else `copied`.
+    A skipped layer is `decoded` if it is quantized or has an adapter, and else `copied`.
     """
 
     def __init__(
@@ -39,36 +46,66 @@ class ConversionPlan:
         recipe: Recipe,
         format_name: str | None = None,
         high_precision: Mapping[str, str] | None = None,
+        keeps_schemes: bool = False,
     ) -> None:
-        """`high_precision` has further layers to skip, with reasons."""
+        """`high_precision` has further layers to skip, with reasons.
+
+        With `keeps_schemes`, a layer that is MXFP4 takes the recipe's scheme only by a pattern.
+        """
         self.source, self.recipe = source, recipe
         self.kept = {name: source.layers[name] for name in source.packed}
-        tied = source.tied_head()
+        checkpoint, tied = source.checkpoint, source.tied_head()
         layers = source.layers | ({tied.name: tied} if tied else {})
-        reasons = default_reasons(layers, source.checkpoint.text_config.get("model_type"))
+        is_served = not checkpoint.is_diffusers
+        reasons = (
+            default_reasons(layers, checkpoint.text_config.get("model_type")) if is_served else {}
+        )
         reasons = self._unwritable(format_name) | reasons | dict(high_precision or {})
         widths = {name: layer.shape[1] for name, layer in layers.items()}
-        operations, skipped = recipe.resolve(Layers(widths, reasons))
+        operations, skipped = recipe.resolve(Layers(widths, reasons, is_served))
         self.quantized = {name: layers[name] for name in operations if name not in self.kept}
         floats = source.layers.keys() - self.kept
         self.skipped = {name: why for name, why in skipped.items() if name in floats}
-        if not self.quantized:
-            raise MXFP4Error(f"{source.checkpoint.folder}: {self._why_nothing_is_quantized()}")
+        if not (self.quantized or self.kept):
+            self.refuse_as_idle()
         self.decoded = [source.layers[n] for n in self.skipped if source.layers[n].encoding]
         self.rewritten = [*self.quantized.values(), *self.kept.values(), *self.decoded]
-        self.dropped = source.runtime_scales()
+
+        named = NamePatterns((pattern for pattern, _ in recipe.scheme_for), loose=True)
+        was_mxfp4 = {n: each for n, each in source.stored_mxfp4.items() if n not in self.skipped}
+        for name, stored in was_mxfp4.items():  # its bytes, or its neighbours', fix its rotation
+            keeps = name not in operations or (keeps_schemes and not named.matches(name))
+            scheme = (
+                scheme_named(stored.scheme or recipe.scheme) if keeps else operations[name].scheme
+            )
+            is_static = stored.input_scale is not None and scheme.scales_tokens
+            operations[name] = Operation(scheme, stored.rotate, is_static)
+        rotations = {fused_name(name): stored.rotate for name, stored in was_mxfp4.items()}
+        for name in self.quantized:
+            rotate = rotations.get(fused_name(name), operations[name].rotate)
+            operations[name] = operations[name]._replace(rotate=rotate)
+        kept_scales = (
+            each.input_scale for n, each in was_mxfp4.items() if operations[n].static_scale
+        )
+        used = {scale.name for scale in kept_scales if scale}
+        self.dropped = [name for name in source.runtime_scales() if name not in used]
         self._copy_the_rest()
-        # Kept bytes cannot be rotated. A layer that is left alone as MXFP4 also keeps its scheme.
-        for name in self.kept.keys() - operations:
-            operations[name] = Operation.named(source.packed[name].scheme or recipe.scheme)
-        unrotated = set(map(fused_name, self.kept))
-        operations = {
-            name: Operation(operations[name].scheme)
-            if fused_name(name) in unrotated
-            else operations[name]
-            for name in (*self.quantized, *self.kept)
-        }
-        self.output = Output(operations, self.skipped, source.checkpoint.config, format_name)
+        ordered = {name: operations[name] for name in (*self.quantized, *self.kept)}
+        self.output = Output(ordered, self.skipped, checkpoint.config, format_name)
+
+    def refuse_as_idle(self) -> NoReturn:
+        reasons = dict.fromkeys(self.kept, "already quantized to MXFP4") | self.skipped
+        listed = "; ".join(f"{summarize(n)}: {why}" for why, n in group_by_value(reasons).items())
+        raise MXFP4Error(
+            f"{self.source.checkpoint.folder}: no layer is left to quantize "
+            f"({listed or 'there are no 2-D weights'})"
+            + "; to rewrite it as it is, give --format alone"
+            * bool(self.kept)
+        )
+
+    def is_written_transposed(self, layer: FloatLayer) -> bool:
+        """Of one that is `decoded`."""
+        return is_conv1d_weight(layer.name, self.source.checkpoint.text_config)
 
     def operation(self, name: str) -> Operation:
         return self.output.operations[name]
@@ -76,7 +113,9 @@ class ConversionPlan:
     def specs(self) -> dict[str, TensorSpec]:
         specs = {name: tensor.spec for name, tensor in self.copied.items()}
         for layer in self.decoded:
-            specs[f"{layer.name}.weight"] = TensorSpec(torch.bfloat16, layer.shape)
+            specs[f"{layer.name}.weight"] = TensorSpec(
+                layer.float_dtype, layer.shape[:: -1 if self.is_written_transposed(layer) else 1]
+            )
         for name, layer in (self.quantized | self.kept).items():
             n, k = layer.shape
             packed = torch.empty(n, k // 2, dtype=torch.uint8, device="meta")
@@ -84,42 +123,48 @@ class ConversionPlan:
             bias = self.expert_biases.get(name)
             tensors = self.output.weight_tensors(name, packed, scales)
             tensors |= self.output.other_tensors(
-                name, torch.empty(n, dtype=bias.dtype, device="meta") if bias else None
+                name,
+                torch.empty(n, dtype=bias.dtype, device="meta") if bias else None,
+                torch.ones(1) if self.operation(name).static_scale else None,
             )
             specs |= {key: TensorSpec(t.dtype, tuple(t.shape)) for key, t in tensors.items()}
         return specs
 
     def config(self) -> dict[str, Any]:
-        unties = any(map(is_head, self.quantized))
-
-        def cleaned(config: dict[str, Any]) -> dict[str, Any]:
-            kept = {key: value for key, value in config.items() if key not in _STALE_KEYS}
-            return {key: cleaned(v) if isinstance(v, dict) else v for key, v in kept.items()}
-
-        config = cleaned(self.source.checkpoint.config)
-        for part in (config, text_config(config)) if unties else ():
+        config = without_quantization(self.source.checkpoint.config)
+        for part in (config, text_config(config)) if any(map(is_head, self.quantized)) else ():
             part["tie_word_embeddings"] = False
         return config | {"quantization_config": self.output.config()}
 
     def _unwritable(self, format_name: str | None) -> dict[str, str]:
+        experts = list(filter(EXPERT_NAME.fullmatch, self.source.layers))
         is_interleaved = experts_form(self.source.checkpoint.text_config).interleaved
-        if not is_interleaved or format_name in (None, quark.NAME):
+        if format_name == gpt_oss.NAME and is_interleaved:
+            others = self.source.layers.keys() - experts
+            return dict.fromkeys(others, "the format gpt-oss holds it in float")
+        if format_name != compressed_tensors.NAME or not is_interleaved:
             return {}
         if any(map(EXPERT_NAME.fullmatch, self.kept)):
             raise MXFP4Error(f"{self.source.checkpoint.folder}: {QUARK_ONLY}")
-        return dict.fromkeys(filter(EXPERT_NAME.fullmatch, self.source.layers), QUARK_ONLY)
+        return dict.fromkeys(experts, QUARK_ONLY)
 
     def _copy_the_rest(self) -> None:
         layers = self.source.layers
         rewritten = [layer for layer in self.rewritten if layer.name in layers]
         replaced = {name for layer in rewritten for name in layer.tensor_names}
         replaced.update(
-            self.dropped, *(layer.tensor_names for layer in self.source.packed.values())
+            self.dropped,
+            self.source.rotation_tensors(),
+            *(layer.tensor_names for layer in self.source.stored_mxfp4.values()),
         )
-        # A bias that is a tensor of its own stays as it is, and one cut from a stack is rewritten.
+        # A dense layer's bias stays as it is. An expert's may be cut from a stack, or go into one.
         biases = {layer.name: layer.bias for layer in rewritten if layer.bias}
-        self.expert_biases = {n: bias for n, bias in biases.items() if bias.name != f"{n}.bias"}
-        replaced -= {f"{name}.bias" for name in biases}
+        self.expert_biases = {
+            n: bias
+            for n, bias in biases.items()
+            if EXPERT_NAME.fullmatch(n) or bias.name != f"{n}.bias"
+        }
+        replaced -= {f"{name}.bias" for name in biases.keys() - self.expert_biases}
         tensors = self.source.checkpoint.tensors
         self.copied = {name: tensor for name, tensor in tensors.items() if name not in replaced}
         for layer in self.decoded:
@@ -131,7 +176,7 @@ class ConversionPlan:
             if len(tensor.shape) == 3 and name not in known and (block := block_of_stack(name)):
                 self.skipped |= dict.fromkeys((name.rpartition(".")[0], block), UNKNOWN_EXPERTS)
 
-    def _why_nothing_is_quantized(self) -> str:
-        reasons = dict.fromkeys(self.kept, "already quantized to MXFP4") | self.skipped
-        listed = "; ".join(f"{summarize(n)}: {why}" for why, n in group_by_value(reasons).items())
-        return f"no layer is left to quantize ({listed or 'there are no 2-D weights'})"
+
+def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key not in _STALE_KEYS}
+    return {key: without_quantization(v) if isinstance(v, dict) else v for key, v in kept.items()}

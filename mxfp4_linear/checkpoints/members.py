@@ -4,12 +4,14 @@ Packed experts come out one by one, each projection apart, as views into the fil
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from mxfp4_linear.checkpoints.encodings import fp8, mxfp4
+from mxfp4_linear.checkpoints.encodings.nvfp4 import is_nvfp4
 from mxfp4_linear.checkpoints.encodings.scales import EXPONENT_DTYPES
 from mxfp4_linear.checkpoints.files import limits
 from mxfp4_linear.checkpoints.files.checkpoint import Checkpoint
@@ -29,7 +31,8 @@ _OTHER_SCALE_NAMES = ("weight_scale_inv", "scale")  # both multiply, whatever th
 _WHOLE_LAYER_MEMBERS = ("input_scale", "output_scale", "input_rotation")
 
 
-def members_by_layer(checkpoint: Checkpoint) -> dict[str, Members]:
+def members_by_layer(checkpoint: Checkpoint, is_mxfp4: Callable[[str], bool]) -> dict[str, Members]:
+    """`is_mxfp4` tells what the config makes a layer."""
     config = checkpoint.text_config
     layers: dict[str, Members] = {}
     for name, members in _by_parent(checkpoint.tensors).items():
@@ -45,13 +48,13 @@ def members_by_layer(checkpoint: Checkpoint) -> dict[str, Members]:
                 interleaved = experts_form(config).interleaved if config else "bias" in members
                 layers |= _gate_and_up(name.removesuffix(".gate_up_proj"), members, interleaved)
             else:
-                layers[name] = _respelled(members)
+                layers[name] = _respelled(members, partial(is_mxfp4, name))
     return layers
 
 
 def codes_name(members: Members) -> str | None:
     """Return the member that holds MXFP4 codes."""
-    names = (name for name in SCALES_OF_CODES if name in members)
+    names = (name for name in SCALES_OF_CODES if name in members and not is_nvfp4(members))
     return next((name for name in names if members[name].dtype in mxfp4.DTYPES), None)
 
 
@@ -88,7 +91,7 @@ def _by_parent(tensors: Mapping[str, StoredTensor]) -> dict[str, Members]:
     return layers
 
 
-def _respelled(members: Members) -> Members:
+def _respelled(members: Members, is_mxfp4: Callable[[], bool]) -> Members:
     weight = members.get("weight")
     if weight is None or weight.dtype not in _QUANTIZED_DTYPES:
         return members
@@ -96,8 +99,8 @@ def _respelled(members: Members) -> Members:
         if other in members and "weight_scale" not in members:
             members["weight_scale"] = members.pop(other)
     scales = members.get("weight_scale")
-    if weight.dtype == torch.int8 and scales and scales.dtype in EXPONENT_DTYPES:
-        members["weight"] = replace(weight, dtype=torch.uint8)  # DeepSeek-V4's codes
+    if weight.dtype == torch.int8 and scales and (scales.dtype in EXPONENT_DTYPES or is_mxfp4()):
+        members["weight"] = replace(weight, dtype=torch.uint8)  # as labs store codes
     return members
 
 

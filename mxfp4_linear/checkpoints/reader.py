@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from mxfp4_linear.checkpoints.encodings import RUNTIME_SCALE_NAMES, Encoding, fp8, integer
+from mxfp4_linear.checkpoints.encodings import RUNTIME_SCALE_NAMES, Encoding, fp8, integer, nvfp4
 from mxfp4_linear.checkpoints.encodings.mxfp4 import Mxfp4
 from mxfp4_linear.checkpoints.encodings.scales import Block
 from mxfp4_linear.checkpoints.files.checkpoint import (
@@ -71,8 +71,12 @@ class StoredLayer:
         with naming(self.name):
             packed, scales = (tensor.to(device) for tensor in self.encoding.read(0, self.shape[0]))
             bias = check_finite(self.bias.read()).to(device) if self.bias else None
-            scale = _read_input_scale(self.input_scale).to(device) if self.input_scale else None
+        scale = self.read_input_scale(device)
         return LayerTensors(packed, scales, bias, self.scheme, self.rotate, scale)
+
+    def read_input_scale(self, device: torch.device | str = "cpu") -> torch.Tensor | None:
+        with naming(self.name):
+            return _read_input_scale(self.input_scale).to(device) if self.input_scale else None
 
 
 class QuantizedCheckpoint:
@@ -83,7 +87,7 @@ class QuantizedCheckpoint:
         config = checkpoint.quantization_config
         with naming(str(checkpoint.folder / CONFIG_FILE)):
             self.quantization: Quantization | None = read_quantization(config) if config else None
-        self.members = members_by_layer(checkpoint)
+        self.members = members_by_layer(checkpoint, self._is_stated_as_mxfp4)
         self.names = [name for name, members in self.members.items() if is_quantized(members)]
         self.mxfp4_names = [name for name in self.names if codes_name(self.members[name])]
 
@@ -96,6 +100,12 @@ class QuantizedCheckpoint:
             raise MXFP4Error(
                 f"{checkpoint.folder / CONFIG_FILE}: there is no quantization_config, "
                 f"so this is not an MXFP4 checkpoint; {remedy}"
+            )
+        if not self.mxfp4_names and self.names:
+            kinds = " and ".join(sorted(set(map(self._kind_of, self.names))))
+            raise MXFP4Error(
+                f"{checkpoint.folder}: no layer is stored as MXFP4, but as {kinds}; "
+                "make an MXFP4 checkpoint of it with `mxfp4-linear convert`"
             )
         if not self.mxfp4_names:
             raise MXFP4Error(
@@ -115,7 +125,7 @@ class QuantizedCheckpoint:
         """The ways in which the model runs otherwise here than its config asks."""
         notes = list(self.quantization.notes) if self.quantization else []
         if others := set(self.names) - set(self.mxfp4_names):
-            kinds = " and ".join(sorted({"FP8" if self._is_fp8(n) else "integer" for n in others}))
+            kinds = " and ".join(sorted(set(map(self._kind_of, others))))
             notes.append(
                 f"its {kinds} layers are decoded to bfloat16, and their inputs are not quantized"
             )
@@ -134,9 +144,24 @@ class QuantizedCheckpoint:
     def rotates(self, name: str) -> bool:
         return self._rotation_tensor(name) is not None
 
+    def rotation_tensors(self) -> list[str]:
+        matrices = (
+            (members, self._rotation_tensor(name)) for name, members in self.members.items()
+        )
+        return [
+            members[matrix].name for members, matrix in matrices if matrix and matrix in members
+        ]
+
     def declared_blocks(self, name: str) -> list[Block]:
         """What the config lets a scale cover in this layer, which is not MXFP4."""
         return [setting.block for setting in self._settings(name, mxfp4=False) if setting.block]
+
+    def _is_stated_as_mxfp4(self, name: str) -> bool:
+        return self.quantization is not None and self.quantization.precision_of(name) in SCHEMES
+
+    def _kind_of(self, name: str) -> str:
+        is_nvfp4 = nvfp4.is_nvfp4(self.members[name])
+        return "FP8" if self._is_fp8(name) else "NVFP4" if is_nvfp4 else "integer"
 
     def _settings(self, name: str, mxfp4: bool) -> list[Setting]:
         """Return the layer's setting, or all that it could have.
@@ -164,6 +189,8 @@ class QuantizedCheckpoint:
 
     def _encoding(self, name: str) -> Encoding:
         members, blocks = self.members[name], self.declared_blocks(name)
+        if nvfp4.is_nvfp4(members):
+            return nvfp4.Nvfp4.of(members)
         if self._is_fp8(name):
             return fp8.Fp8.of(members["weight"], members.get("weight_scale"), blocks)
         labels = {s.precision for s in self._settings(name, False)} & integer.BITS_OF_LABEL.keys()
@@ -181,7 +208,7 @@ class QuantizedCheckpoint:
         if scales not in members:
             raise MXFP4Error(f"the tensor {child_name(name, scales)} is missing")
         if any("global_scale" in member or member == "weight_scale_2" for member in members):
-            raise MXFP4Error("it has a second, global scale, so it is NVFP4, which cannot run here")
+            raise MXFP4Error("it has a second, global scale, as NVFP4 has, beside MXFP4's scales")
         scheme: str | None
         if codes == torchao.CODES:
             description = self.checkpoint.metadata.get(child_name(name, "weight"))
@@ -219,8 +246,10 @@ class QuantizedCheckpoint:
             raise MXFP4Error(f"the config rotates it, but its {matrix} is missing")
         for member, tensor in members.items():
             if member == matrix:
-                if tensor.spec != (torch.uint8, (1,)) or tensor.read().item() != BLOCK_SIZE:
-                    check_rotation_matrix(tensor.read())
+                values = tensor.read()
+                is_mark = tensor.spec == (torch.uint8, (1,))
+                if not (values.is_meta or (is_mark and values.item() == BLOCK_SIZE)):
+                    check_rotation_matrix(values)
             elif member == "bias":
                 _check_bias(tensor, encoding.shape[0])
             elif tensor.name not in used and member not in (*allowed, "weight_shape"):

@@ -14,7 +14,9 @@ from mxfp4_linear.checkpoints.files.checkpoint import SMOOTHING_FILE
 from mxfp4_linear.checkpoints.files.tensor_files import read_header
 
 RECORD = "mxfp4_linear"  # our own entry in config.json
-Factors = dict[str, torch.Tensor]  # by a module's path, followed by `.inputs` or `.outputs`
+# By a module's path and then `.inputs` or `.outputs`. Under `.weight` and `.bias` are the source's
+# values of the vectors that were rescaled.
+Factors = dict[str, torch.Tensor]
 
 
 def is_smoothed(config: Mapping[str, Any]) -> bool:
@@ -24,6 +26,20 @@ def is_smoothed(config: Mapping[str, Any]) -> bool:
 def marked_as_smoothed(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the config's entry with the mark."""
     return {**config.get(RECORD, {}), "smoothing": SMOOTHING_FILE}
+
+
+def unsmoothed(rows: torch.Tensor, which: slice, n: int, factors: Factors) -> torch.Tensor:
+    """Undo a layer's `inputs` and `outputs` factors, in some of its `n` rows."""
+    if "inputs" in factors:
+        rows = rows / factors["inputs"].to(rows)
+    if "outputs" in factors:
+        rows = rows * output_factors(factors, n)[which, None].to(rows)
+    return rows
+
+
+def output_factors(factors: Factors, n: int) -> torch.Tensor:
+    """Of a fused gate and up projection, only the last rows were rescaled."""
+    return torch.nn.functional.pad(factors["outputs"], (n - len(factors["outputs"]), 0), value=1)
 
 
 def write_factors(folder: Path, factors: Factors) -> None:

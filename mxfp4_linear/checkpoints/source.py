@@ -10,23 +10,33 @@ from mxfp4_linear.checkpoints.formats import read_quantization
 from mxfp4_linear.checkpoints.members import halves
 from mxfp4_linear.checkpoints.reader import QuantizedCheckpoint, StoredLayer
 from mxfp4_linear.errors import MXFP4Error, naming
-from mxfp4_linear.format import FLOAT_DTYPES
+from mxfp4_linear.format import BLOCK_SIZE, FLOAT_DTYPES, rotate_blocks
 from mxfp4_linear.recipe.architectures import FLOAT_STACKS, experts_form, is_conv1d_weight
-from mxfp4_linear.recipe.selection import HEAD, is_head, is_lookup_table
+from mxfp4_linear.recipe.selection import (
+    EMBEDDING,
+    HEAD,
+    OUTSIDE,
+    ROUTER,
+    default_skip_reason,
+    is_head,
+    is_lookup_table,
+)
 
-_ORIGINAL = "start from its bf16, fp16, fp32, FP8, MXFP8 or INT4 release"
+_ORIGINAL = "start from its bf16, fp16, fp32, FP8, MXFP8, NVFP4 or INT4 release"
 
 
 class Source:
     """A checkpoint's 2-D weights as `layers`, by the names they will be saved as.
 
-    Those that are already MXFP4 are also in `packed`.
+    Any rotation is undone in them. Those that are stored as MXFP4 are also in `stored_mxfp4`, and
+    in `packed` for as long as those bytes are their values.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         with naming(str(checkpoint.folder / CONFIG_FILE)):
             _check_config(checkpoint)
+        self.files = {*checkpoint.descriptions, *(t.file for t in checkpoint.tensors.values())}
         self._stored = QuantizedCheckpoint(checkpoint)
         self.layers: dict[str, FloatLayer] = {}
         self.packed: dict[str, StoredLayer] = {}
@@ -44,12 +54,18 @@ class Source:
                 transposed = is_conv1d_weight(name, checkpoint.text_config)
                 self.layers[name] = FloatLayer(name, weight, None, members.get("bias"), transposed)
         self._check_dtypes()
+        self.stored_mxfp4 = dict(self.packed)
+        for name in filter(self._is_rotated, list(self.layers)):
+            self.layers[name] = self.layers[name].changed(lambda rows, _: rotate_blocks(rows))
 
     def runtime_scales(self) -> list[str]:
         """The tensors that serve only the source's quantization, and so are dropped with it."""
         is_quantized = self._stored.names or self._stored.quantization
         endings = tuple(f"{start}{n}" for n in RUNTIME_SCALE_NAMES for start in (".", "_proj_"))
         return [name for name in self.checkpoint.tensors if is_quantized and name.endswith(endings)]
+
+    def rotation_tensors(self) -> list[str]:
+        return self._stored.rotation_tensors()
 
     def tied_head(self) -> FloatLayer | None:
         """The output head of a model that stores only the embedding which it is tied to."""
@@ -61,6 +77,23 @@ class Source:
         parts, table = tables[0].split("."), self.layers[tables[0]]
         outer = parts[:-2] if parts[-2:-1] == ["model"] else []
         return FloatLayer(".".join([*outer, HEAD]), table.stored, table.encoding)
+
+    def _is_rotated(self, name: str) -> bool:
+        """compressed-tensors rotates by class, which a float tensor does not show."""
+        if not self._stored.rotates(name) or self.layers[name].encoding:
+            return self._stored.rotates(name)
+        if is_lookup_table(name):
+            return False
+        reason = default_skip_reason(name, BLOCK_SIZE)
+        if (
+            reason in (EMBEDDING, ROUTER, OUTSIDE)
+            and len(self._stored.members[name].keys() - {"bias"}) == 1
+        ):
+            raise MXFP4Error(
+                f"{name}: the config rotates every linear layer, and only the model knows whether "
+                "this is one; load it with load_model, and then save or dequantize that"
+            )
+        return True
 
     def _check_dtypes(self) -> None:
         for layer in self.layers.values():
@@ -161,7 +194,6 @@ def _check_config(checkpoint: Checkpoint) -> None:
     if not (config := checkpoint.quantization_config):
         return
     try:
-        if read_quantization(config).rotation:
-            raise MXFP4Error("its weights are rotated")
+        read_quantization(config)
     except MXFP4Error as error:
         raise MXFP4Error(f"the model is already quantized ({error}); {_ORIGINAL}") from None

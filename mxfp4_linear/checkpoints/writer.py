@@ -3,17 +3,27 @@
 import threading
 from collections import Counter
 from collections.abc import Mapping
+from itertools import starmap
 from typing import Any
 
 import torch
 
 from mxfp4_linear.checkpoints.exclusions import exclusion_patterns
 from mxfp4_linear.checkpoints.files.checkpoint import text_config
-from mxfp4_linear.checkpoints.formats import WRITERS, compressed_tensors, own, quark
+from mxfp4_linear.checkpoints.formats import (
+    SPECIAL_WRITERS,
+    WRITERS,
+    compressed_tensors,
+    diffusers,
+    gpt_oss,
+    own,
+    quark,
+)
 from mxfp4_linear.checkpoints.formats.description import Contents
 from mxfp4_linear.checkpoints.formats.rotation import sylvester_matrix
 from mxfp4_linear.errors import MXFP4Error
-from mxfp4_linear.operation import Operation, scheme_named
+from mxfp4_linear.format import BLOCK_SIZE, ROTATION_KEY
+from mxfp4_linear.operation import W4A16, Operation, scheme_named
 from mxfp4_linear.recipe.architectures import (
     EXPERT_NAME,
     experts_form,
@@ -27,15 +37,18 @@ from mxfp4_linear.recipe.selection import (
 
 Tensors = dict[str, torch.Tensor]
 
+_WRITERS: dict[str, Any] = WRITERS | SPECIAL_WRITERS
 _PARTNERS = {"gate_proj": "up_proj", "up_proj": "gate_proj"}
 
 
 def check_format(format_name: str | None, scheme: str) -> None:
     """Refuse a format that we do not write, or a scheme that it has no words for."""
-    if format_name not in (None, *WRITERS):
-        raise MXFP4Error(f"cannot write {format_name!r}; use {' or '.join(map(repr, WRITERS))}")
+    if format_name not in (None, *_WRITERS):
+        raise MXFP4Error(
+            f"cannot write {format_name!r}; use {' or '.join(map(repr, [*WRITERS, gpt_oss.NAME]))}"
+        )
     format_name = format_name or quark.NAME
-    scheme_named(scheme).entry_in(WRITERS[format_name].INPUTS, format_name)
+    scheme_named(scheme).entry_in(_WRITERS[format_name].INPUTS, format_name)
 
 
 class Output:
@@ -58,6 +71,11 @@ class Output:
         self.format_name = format_name or self._usual_format()
         counts = Counter(operation._replace(rotate=False) for operation in operations.values())
         self._usual = counts.most_common(1)[0][0]
+        if self.format_name == gpt_oss.NAME and not self._fits_gpt_oss():
+            raise MXFP4Error(
+                "the format gpt-oss holds only that model's experts, unrotated and as w4a16; "
+                "for anything else use quark"
+            )
         for operation in counts:
             check_format(self.format_name, operation.scheme.name)
         check_groups_agree({name: op.scheme.name for name, op in operations.items()})
@@ -78,20 +96,24 @@ class Output:
         return expert is not None and expert["projection"] in _PARTNERS
 
     def weight_tensors(self, layer: str, packed: torch.Tensor, scales: torch.Tensor) -> Tensors:
-        writer = WRITERS[self.format_name]
+        writer = _WRITERS[self.format_name]
         return self._named(layer, {writer.CODES: packed, writer.SCALES: scales})
 
     def other_tensors(
         self, layer: str, bias: torch.Tensor | None, input_scale: torch.Tensor | None = None
     ) -> Tensors:
-        writer, members = WRITERS[self.format_name], {} if bias is None else {"bias": bias}
+        writer, members = _WRITERS[self.format_name], {} if bias is None else {"bias": bias}
         if input_scale is not None:
             members["input_scale"] = input_scale.reshape(writer.INPUT_SCALE_SHAPE).clone()
-        if self.rotates(layer):  # a reader that knows nothing of rotations reports it, or stops
+        if self.rotates(layer) and writer is diffusers:
+            members[ROTATION_KEY] = torch.full((1,), BLOCK_SIZE, dtype=torch.uint8)
+        elif self.rotates(layer):  # a reader that knows nothing of rotations reports it, or stops
             members[writer.MATRIX] = sylvester_matrix().to(writer.MATRIX_DTYPE)
         return self._named(layer, members)
 
     def config(self) -> dict[str, Any]:
+        if self.format_name == diffusers.NAME:
+            return diffusers.describe(self.operations)
         exceptions: dict[Operation, tuple[dict[str, None], dict[str, None]]] = {}
         for name, operation in self.operations.items():
             operation = operation._replace(rotate=False)
@@ -119,7 +141,7 @@ class Output:
             unrotated,
             rotates_experts,
         )
-        config: dict[str, Any] = WRITERS[self.format_name].write(contents)
+        config: dict[str, Any] = _WRITERS[self.format_name].write(contents)
         return config
 
     def _usual_format(self) -> str:
@@ -127,15 +149,34 @@ class Output:
         if self.rotate:  # some stock readers would skip the rotation, in either tool's spelling
             return own.NAME
         operations = self.operations.values()
+        if self._fits_gpt_oss():
+            return gpt_oss.NAME
         if self._interleaves or any(operation.static_scale for operation in operations):
             return quark.NAME
         scales_tokens = any(operation.scheme.scales_tokens for operation in operations)
         return compressed_tensors.NAME if self._has_head or scales_tokens else quark.NAME
 
+    def _fits_gpt_oss(self) -> bool:
+        has_float_experts = any(fused_name(name).endswith(".experts") for name in self.skipped)
+        return (
+            self._interleaves
+            and not has_float_experts
+            and all(
+                EXPERT_NAME.fullmatch(name) and operation == Operation(W4A16)
+                for name, operation in self.operations.items()
+            )
+        )
+
+    def _named(self, layer: str, members: Tensors) -> Tensors:
+        tensors = self._paired(layer, members)
+        if self.format_name == gpt_oss.NAME:
+            return dict(starmap(gpt_oss.stacked, tensors.items()))
+        return tensors
+
     def _spellings(self, layer: str) -> list[str]:
         return [layer, *sglang_draft_names(layer, self._model_config)]
 
-    def _named(self, layer: str, members: Tensors) -> Tensors:
+    def _paired(self, layer: str, members: Tensors) -> Tensors:
         """The first of an interleaved pair gives nothing, and the second the tensors of both."""
         if not self.is_interleaved(layer):
             return {f"{layer}.{member}": tensor for member, tensor in members.items()}
@@ -150,8 +191,8 @@ class Output:
                 pair = (given, other) if projection == "gate_proj" else (other, given)
                 is_by_row = member in (
                     "bias",
-                    WRITERS[self.format_name].CODES,
-                    WRITERS[self.format_name].SCALES,
+                    _WRITERS[self.format_name].CODES,
+                    _WRITERS[self.format_name].SCALES,
                 )
                 merged[f"{expert}.gate_up_proj.{member}"] = (
                     torch.stack(pair, dim=1).flatten(0, 1) if is_by_row else torch.maximum(*pair)

@@ -20,8 +20,8 @@ def build_app() -> typer.Typer:
     app.callback()(_options)
     for module in pkgutil.iter_modules(__path__):
         if not module.name.startswith("_"):
-            command = getattr(importlib.import_module(f"{__name__}.{module.name}"), module.name)
-            app.command(module.name)(command)
+            members = vars(importlib.import_module(f"{__name__}.{module.name}"))
+            app.command(module.name, epilog=members.get("EXAMPLES"))(members[module.name])
     return app
 
 

@@ -1,6 +1,8 @@
 """What the commands share: choices, a progress bar, sizes, and text that is safe to print."""
 
 import logging
+import signal
+import sys
 import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -94,6 +96,11 @@ def memory_errors(remedy: str) -> Iterator[None]:
         yield
     except (torch.OutOfMemoryError, MemoryError):
         raise MXFP4Error(f"out of memory; {remedy}") from None
+
+
+def unwind_when_terminated() -> None:
+    """Unwinding removes a half-written folder, which the default action would leave."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
 def quiet_transformers() -> None:

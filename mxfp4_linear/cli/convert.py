@@ -1,12 +1,9 @@
 """`mxfp4-linear convert`."""
 
 import gc
-import shlex
-import signal
-import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -14,49 +11,56 @@ from mxfp4_linear.cli._display import (
     SCHEME_HELP,
     SchemeChoice,
     TextColumn,
-    format_size,
-    lines_by_value,
-    listed,
     memory_errors,
     plain_warnings,
     progress_bar,
     quiet_transformers,
     show,
+    unwind_when_terminated,
     warn,
 )
+from mxfp4_linear.cli._summary import advice, dry_run_summary, summary
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.operation import DEFAULT_SCHEME, SCHEMES, scheme_named
 
-if TYPE_CHECKING:
-    from mxfp4_linear.convert import Report
+EXAMPLES = """Examples:
 
-_WORST_LAYERS_SHOWN = 5
-_DEFAULT_SCHEME = SchemeChoice(DEFAULT_SCHEME)
+mxfp4-linear convert HuggingFaceTB/SmolLM2-135M-Instruct smollm2-mxfp4 --calibrate
+
+mxfp4-linear convert BASE out --adapter my-lora --dry-run
+
+mxfp4-linear convert MXFP4_CHECKPOINT out --format compressed-tensors
+"""
 
 
 class FormatChoice(StrEnum):
     QUARK = "quark"
     COMPRESSED_TENSORS = "compressed-tensors"
+    GPT_OSS = "gpt-oss"
+    OWN = "mxfp4_linear"
 
 
 def convert(
     source: Annotated[
-        str, typer.Argument(help="A float, FP8, MXFP8 or INT4 checkpoint: a folder or a hub name.")
+        str, typer.Argument(help="A float or quantized checkpoint: a folder or a hub name.")
     ],
     destination: Annotated[Path, typer.Argument(help="The folder to create.")],
-    scheme: Annotated[SchemeChoice, typer.Option(help=SCHEME_HELP)] = _DEFAULT_SCHEME,
+    scheme: Annotated[
+        SchemeChoice | None, typer.Option(help=SCHEME_HELP, show_default=DEFAULT_SCHEME)
+    ] = None,
     scheme_for: Annotated[
         list[str] | None,
         typer.Option(
             metavar="PATTERN=SCHEME",
-            help="Give these layers another scheme, or opt lm_head in. Repeatable; the last wins.",
+            help="Give these layers another scheme, or opt in some that stay in float. "
+            "Repeatable; the last wins.",
         ),
     ] = None,
     format_name: Annotated[
         FormatChoice | None,
         typer.Option(
             "--format",
-            help="The format to write.",
+            help="The format to write. Alone, it rewrites an MXFP4 checkpoint as it is.",
             show_default="the one that stock engines run; our own with --rotate",
         ),
     ] = None,
@@ -69,7 +73,7 @@ def convert(
     ] = None,
     calibrate: Annotated[
         bool,
-        typer.Option("--calibrate", help="Fit the weights to text that the model writes itself."),
+        typer.Option("--calibrate", help="Fit the weights to text that the model generates."),
     ] = False,
     calibration: Annotated[
         str | None,
@@ -80,7 +84,7 @@ def convert(
         int | None,
         typer.Option(min=256, help="Use at most this many.", show_default="by the model's width"),
     ] = None,
-    seed: Annotated[int, typer.Option(help="Decides the text that is written or drawn.")] = 0,
+    seed: Annotated[int, typer.Option(help="Decides the text that is generated or drawn.")] = 0,
     bits: Annotated[
         float | None,
         typer.Option(
@@ -95,6 +99,12 @@ def convert(
         typer.Option(
             "--rotate", help="Rotate blocks of 32 by a Hadamard matrix. Only this package runs it."
         ),
+    ] = False,
+    adapter: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Merge this LoRA adapter first.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Read only headers, and say what would happen.")
     ] = False,
     device: Annotated[
         str | None, typer.Option(help="Where to compute.", show_default="the GPU if there is one")
@@ -118,16 +128,18 @@ def convert(
     gc.freeze()
     gc.enable()
 
-    if rotate and not calibrate and not scheme_named(scheme.value).rounds_to_mxfp4:
-        warn(f"--rotate makes {scheme} less accurate unless you also pass --calibrate")
-    # Unwinding removes the half-written folder, which the default action would leave.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    usual = scheme_named(scheme or DEFAULT_SCHEME)
+    if rotate and not calibrate and not usual.rounds_to_mxfp4:
+        warn(f"--rotate makes {usual.name} less accurate unless you also pass --calibrate")
+    origin = "generated" if calibration is None else "given"
+    recorded = {"text": origin, "tokens": calibration_tokens, "seed": seed, "smooth": smooth}
+    unwind_when_terminated()
     with (
         plain_warnings(),
         memory_errors("free the GPU, or pass --device cpu"),
         progress_bar("Calibrating" if calibrate else "Converting") as progress,
     ):
-        calibrator = budget = None
+        text = calibrator = budget = None
         if calibrate or bits is not None:
             from mxfp4_linear.calibration.mixed_precision import MEASURED_TOKENS, Budget
             from mxfp4_linear.calibration.streamed import Calibration
@@ -140,7 +152,7 @@ def convert(
         report = converter.convert(
             source,
             destination,
-            scheme=scheme.value,
+            scheme=scheme.value if scheme else None,
             format_name=format_name.value if format_name else None,
             ignore=ignore or (),
             scheme_for=schemes,
@@ -148,18 +160,18 @@ def convert(
             revision=revision,
             high_precision=budget,
             calibrator=calibrator,
+            adapter=adapter,
+            settings={"bits": bits, "calibration": recorded if calibrate else None},
+            dry_run=dry_run,
             device=device,
             progress=progress,
         )
-    show(_summary(report, destination))
-    if not calibrate and _is_causal(destination):
-        show(
-            _advice(
-                f"{source}@{revision}" if revision and "@" not in source else source,
-                destination,
-                report,
-            )
-        )
+        if dry_run:
+            return show(dry_run_summary(report, destination, text, bits))
+    show(summary(report, destination))
+    if not calibrate:
+        named = f"{source}@{revision}" if revision and "@" not in source else source
+        show(advice(report, named, destination, adapter))
 
 
 def _pattern_and_scheme(argument: str) -> tuple[str, str]:
@@ -170,70 +182,3 @@ def _pattern_and_scheme(argument: str) -> tuple[str, str]:
             f"the schemes are {', '.join(SCHEMES)}"
         )
     return pattern, scheme
-
-
-def _summary(report: "Report", destination: Path) -> list[str]:
-    output, before, after = report.output, report.source_bytes, report.destination_bytes
-    options = [output.format_name, output.scheme]
-    options += ["rotated"] * output.rotate + ["calibrated"] * bool(report.calibrated)
-    options += ["smoothed"] * report.is_smoothed
-    lines = [
-        f"Wrote {destination} ({', '.join(options)})",
-        f"Size: {format_size(before)} -> {format_size(after)}, "
-        f"{format_size(before - after)} saved ({1 - after / before:.0%})",
-        f"Quantized {len(report.errors)} layers, skipped {len(report.skipped)}",
-        *lines_by_value(report.skipped),
-        *lines_by_value(dict.fromkeys(report.kept, "already MXFP4, and kept byte for byte")),
-    ]
-    schemes = {name: operation.scheme.name for name, operation in output.operations.items()}
-    if others := {name: scheme for name, scheme in schemes.items() if scheme != output.scheme}:
-        lines += [f"Layers that are not {output.scheme}", *lines_by_value(others)]
-    if report.copied:
-        lines += ["Copied from the source", *listed(report.copied)]
-    if report.left_out:
-        lines += ["Left out of the source", *lines_by_value(report.left_out)]
-    if report.lossy:
-        held = " and ".join(f"{n} layers in {kind.upper()}" for kind, n in report.lossy.items())
-        lines.append(
-            f"The source was already lossy, with {held}. The errors below come on top of that, "
-            "so a float release would do better."
-        )
-    calibrated = set(report.calibrated)
-    if calibrated and (plain := [name for name in report.errors if name not in calibrated]):
-        lines += lines_by_value(
-            dict.fromkeys(plain, "not reached by the text, so rounded to nearest")
-        )
-    measured = report.calibrated or list(report.errors)
-    kind = "outputs on the calibration text" if report.calibrated else "weights"
-    lines.append(f"Largest error (relative RMS, of the {kind})")
-    for name in sorted(measured, key=lambda name: -report.errors[name])[:_WORST_LAYERS_SHOWN]:
-        lines.append(f"  {report.errors[name]:6.1%}  {name}")
-    if output.rotate:
-        lines.append("It is rotated, so load_model, vLLM and SGLang need this package to run it.")
-    return lines
-
-
-def _is_causal(checkpoint: Path) -> bool:
-    """Whether calibration and `eval` take it, judged without loading Transformers."""
-    from mxfp4_linear.checkpoints.files.checkpoint import read_config, text_config
-
-    config = read_config(checkpoint)
-    names = str(config.get("architectures"))
-    has_decoder = text_config(config) is not config and "ConditionalGeneration" in names
-    generates = has_decoder or "CausalLM" in names or "LMHeadModel" in names
-    return generates and not (config.get("is_encoder_decoder") or config.get("auto_map"))
-
-
-def _advice(source: str, destination: Path, report: "Report") -> list[str]:
-    # Only the rounding of activations to MXFP4 is worth leaving the scheme for.
-    scheme = scheme_named(report.output.scheme)
-    is_default = scheme.rounds_to_mxfp4 or scheme.name == DEFAULT_SCHEME
-    better = ["convert", source, f"{destination}-calibrated", "--calibrate"]
-    better += [] if is_default else ["--scheme", scheme.name]
-    return [
-        "",
-        "Calibration loses several times less than this round-to-nearest, and needs no data:",
-        f"  mxfp4-linear {shlex.join(better)}",
-        "To measure this checkpoint:",
-        f"  mxfp4-linear {shlex.join(['eval', str(destination), '--against', source])}",
-    ]

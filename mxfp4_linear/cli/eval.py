@@ -19,28 +19,41 @@ from mxfp4_linear.errors import MXFP4Error
 if TYPE_CHECKING:
     from mxfp4_linear.evaluate import Evaluation
 
+_QUESTIONS = (
+    "What is the capital of France?",
+    "Why do plants need sunlight?",
+    "What is 17 times 23?",
+    "Write a Python function that reverses a string.",
+)
+
 
 def eval(
-    checkpoint: Annotated[
-        str, typer.Argument(help="The MXFP4 checkpoint: a folder or a hub name.")
+    checkpoints: Annotated[
+        list[str], typer.Argument(help="MXFP4 checkpoints: folders or hub names.")
     ],
     against: Annotated[
-        str, typer.Option(metavar="SOURCE", help="The checkpoint it was made from.")
+        str, typer.Option(metavar="SOURCE", help="The checkpoint that they were made from.")
     ],
+    adapter: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Merge this LoRA adapter into SOURCE.")
+    ] = None,
     text: Annotated[
         str | None,
         typer.Option(
             metavar="FILE",
             help="A file, a folder or a hub data set.",
-            show_default="text that SOURCE writes",
+            show_default="text that SOURCE generates",
         ),
     ] = None,
     text_column: TextColumn = None,
     max_kl: Annotated[
-        float | None, typer.Option(metavar="X", help="Exit with 1 if the mean KL is above this.")
+        float | None, typer.Option(metavar="X", help="Exit with 1 if a mean KL is above this.")
     ] = None,
     tokens: Annotated[int, typer.Option(min=2, help="Use at most this many tokens.")] = 16_384,
     context: Annotated[int, typer.Option(min=2, help="Tokens in each sequence.")] = 512,
+    answers: Annotated[
+        int, typer.Option(min=0, max=len(_QUESTIONS), help="How many answers to show side by side.")
+    ] = 2,
     device: Annotated[
         str | None,
         typer.Option(help="Where to run; 'auto' uses all GPUs.", show_default="a GPU, if any"),
@@ -60,33 +73,61 @@ def eval(
         memory_errors("both models must fit; pass --device auto or --device cpu"),
         progress_bar("Evaluating") as progress,
     ):
-        result = evaluate(
-            checkpoint,
+        results = evaluate(
+            checkpoints,
             against,
             text,
             tokens=tokens,
             context=context,
             column=text_column,
+            adapter=adapter,
+            questions=_QUESTIONS[:answers],
             device=device,
             progress=progress,
         )
     if as_json:
-        typer.echo(json.dumps(dataclasses.asdict(result), indent=2))
+        objects = list(map(dataclasses.asdict, results))
+        typer.echo(json.dumps(objects if len(objects) > 1 else objects[0], indent=2))
     else:
-        show(_table(result, is_own_text=text is None))
-    if max_kl is not None and result.mean_kl > max_kl:
-        raise MXFP4Error(f"the mean KL, {result.mean_kl:.4g}, is above --max-kl {max_kl:g}")
+        show(_table(results, is_own_text=text is None))
+    for result in results:
+        if max_kl is not None and result.mean_kl > max_kl:
+            raise MXFP4Error(
+                f"{result.checkpoint}: the mean KL, {result.mean_kl:.4g}, "
+                f"is above --max-kl {max_kl:g}"
+            )
 
 
-def _table(result: "Evaluation", is_own_text: bool) -> list[str]:
-    origin = " of text that the source wrote" if is_own_text else ""
-    lines = [
-        f"{'':<8}{'Perplexity':>12}{'Mean KL':>10}{'Top-1 agreement':>18}",
-        f"{'source':<8}{result.source_perplexity:>12.2f}",
-        f"{result.scheme:<8}{result.perplexity:>12.2f}{result.mean_kl:>10.4f}"
-        f"{result.top1_agreement:>18.1%}",
-        f"Over {result.tokens:,} predicted tokens{origin}.",
+def _table(results: list["Evaluation"], is_own_text: bool) -> list[str]:
+    first = results[0]
+    rows = [
+        ["", "Scheme", "Perplexity", "Mean KL", "Top-1 agreement"],
+        ["source", "", _cell(first, "source_perplexity", ".2f"), "", ""],
     ]
-    if result.worst_layers:
-        lines.append("Layers that lose most (estimated KL of each alone)")
-    return lines + [f"  {loss:8.4f}  {name}" for name, loss in result.worst_layers.items()]
+    for result in results:
+        figures = {"perplexity": ".2f", "mean_kl": ".4f", "top1_agreement": ".1%"}
+        rows.append(
+            [result.checkpoint, result.scheme, *(_cell(result, *each) for each in figures.items())]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    origin = " of text that the source generated" if is_own_text else ""
+    brackets = " In brackets are 95% intervals." if first.intervals["mean_kl"] else ""
+    lines.append(f"Over {first.tokens:,} predicted tokens{origin}.{brackets}")
+    for question, answer in first.source_answers.items():
+        replies = [
+            ("source", answer),
+            *((each.checkpoint, each.answers[question]) for each in results),
+        ]
+        lines += ["", f"> {question}"]
+        lines += [f"{name:<{widths[0]}}  {' '.join(reply.split())}" for name, reply in replies]
+    for result in filter(lambda each: each.worst_layers, results):
+        lines += ["", f"Layers that lose most in {result.checkpoint} (estimated KL of each alone)"]
+        lines += [f"  {loss:8.4f}  {name}" for name, loss in result.worst_layers.items()]
+    return lines
+
+
+def _cell(result: "Evaluation", figure: str, style: str) -> str:
+    interval = result.intervals[figure]
+    ends = f" ({interval[0]:{style}} to {interval[1]:{style}})" if interval else ""
+    return f"{getattr(result, figure):{style}}{ends}"

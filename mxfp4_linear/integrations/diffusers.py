@@ -1,4 +1,4 @@
-"""Lets a diffusers model with MXFP4 layers save itself, and `from_pretrained` read it back."""
+"""Lets a diffusers model with MXFP4 layers save itself, and `from_pretrained` read or make one."""
 
 import copy
 import enum
@@ -9,14 +9,18 @@ from typing import Any
 
 from diffusers.quantizers import DiffusersQuantizer, auto
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin
-from torch import nn
+from torch import Tensor, nn
 
 from mxfp4_linear.checkpoints.files.update import staged_update
+from mxfp4_linear.checkpoints.float_layer import check_finite
+from mxfp4_linear.checkpoints.formats import diffusers as diffusers_format
 from mxfp4_linear.errors import MXFP4Error, naming
+from mxfp4_linear.format import quantize
 from mxfp4_linear.model.linears import mxfp4_layers
+from mxfp4_linear.model.scan import scan
 from mxfp4_linear.nn.experts import MXFP4Experts
 from mxfp4_linear.nn.linear import MXFP4Linear
-from mxfp4_linear.recipe.names import group_by_value
+from mxfp4_linear.operation import Operation
 
 _WEIGHT_FILE = re.compile(r"diffusion_pytorch_model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
@@ -43,18 +47,44 @@ class StoredConfig(QuantizationConfigMixin):
 
 
 class Quantizer(DiffusersQuantizer):
-    quantization_config: StoredConfig
+    quantization_config: Any
     use_keep_in_fp32_modules = True
     is_serializable = is_trainable = is_compileable = True
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         """diffusers loads tensor by tensor, so a layer's state gathers in a module of buffers."""
+        self._to_quantize: dict[str, Operation] = {}
+        if not isinstance(config := self.quantization_config, StoredConfig):  # an MXFP4Config
+            if config.is_calibrated:
+                raise MXFP4Error("a diffusers model takes no calibration")
+            self._to_quantize = config.recipe.resolve(scan(model), splits_groups=True).operations
+            self.quantization_config = StoredConfig(diffusers_format.describe(self._to_quantize))
         self._layers = _empty_layers(model, self.quantization_config.stored)
         for path, layer in self._layers.items():
             holder = nn.Module()
             for key, tensor in layer.state_dict().items():
                 holder.register_buffer(key, tensor)
+            if path in self._to_quantize:  # diffusers checks the shape of what it reads
+                holder.register_buffer("weight", model.get_submodule(path).weight.detach())
             model.set_submodule(path, holder)
+
+    def update_missing_keys(self, model: Any, missing_keys: list[str], prefix: str) -> list[str]:
+        return [key for key in missing_keys if key.rpartition(".")[0] not in self._to_quantize]
+
+    def check_if_quantized_param(  # type: ignore[override]
+        self, model: Any, values: Tensor, name: str, *args: Any, **kwargs: Any
+    ) -> bool:
+        return name.removesuffix(".weight") in self._to_quantize
+
+    def create_quantized_param(  # type: ignore[override]
+        self, model: Any, values: Tensor, name: str, device: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        path = name.removesuffix(".weight")
+        rotate = self._to_quantize[path].rotate
+        with naming(name):
+            codes = quantize(check_finite(values.to(device)), rotate=rotate)
+        for key, tensor in MXFP4Linear.from_packed(*codes, rotate=rotate).state_dict().items():
+            model.get_submodule(path).register_buffer(key, tensor)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         for path, layer in self.__dict__.pop("_layers").items():
@@ -74,13 +104,8 @@ def register() -> None:
 def write(save: Callable[..., None], model: Any, folder: Path, options: dict[str, Any]) -> None:
     if any(isinstance(module, MXFP4Experts) for module in model.modules()):
         raise MXFP4Error("diffusers cannot rebuild an MXFP4Experts; save the model's state_dict()")
-    layers = mxfp4_layers(model)
-    config = {
-        "quant_method": _Method.MXFP4_LINEAR.value,
-        "layers": group_by_value({path: layer.scheme for path, layer in layers.items()}),
-        "rotated": [path for path, layer in layers.items() if layer.rotate],
-    }
-    model.register_to_config(quantization_config=config)
+    operations = {path: layer.operation for path, layer in mxfp4_layers(model).items()}
+    model.register_to_config(quantization_config=diffusers_format.describe(operations))
     stale = [path for path in folder.glob("diffusion*") if _WEIGHT_FILE.fullmatch(path.name)]
     with staged_update(folder, stale) as stage:
         save(stage, **options)

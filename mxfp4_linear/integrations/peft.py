@@ -11,14 +11,13 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
+from mxfp4_linear.checkpoints.smoothing_record import output_factors
 from mxfp4_linear.errors import MXFP4Error
-from mxfp4_linear.format import rotate_blocks
 from mxfp4_linear.integrations.patching import wrap
 from mxfp4_linear.model import expert_loop
-from mxfp4_linear.model.linears import mxfp4_layers
+from mxfp4_linear.model.linears import mxfp4_layers, unrotated_weight
 from mxfp4_linear.model.smoothed import ATTRIBUTE, smoothed_modules
 from mxfp4_linear.nn.experts import MXFP4Experts
 from mxfp4_linear.nn.linear import MXFP4Linear
@@ -93,9 +92,8 @@ def _undo_smoothing(layer: Any, adapter: str) -> None:
     a, b = layer.lora_A[adapter], layer.lora_B[adapter]
     if "inputs" in factors:
         a.register_forward_pre_hook(partial(_multiply_input, factors["inputs"]))
-    if "outputs" in factors:  # a fused gate and up projection has its up rows last
-        padded = F.pad(factors["outputs"], (b.out_features - len(factors["outputs"]), 0), value=1)
-        b.register_forward_hook(partial(_divide_output, padded))
+    if "outputs" in factors:
+        b.register_forward_hook(partial(_divide_output, output_factors(factors, b.out_features)))
 
 
 def _multiply_input(factors: torch.Tensor, _: nn.Module, args: Any) -> torch.Tensor:
@@ -110,8 +108,7 @@ def _float_weight(original: Callable[..., torch.Tensor], module: nn.Module) -> t
     """DoRA takes the norm of each row of the weight plus the update."""
     if not isinstance(module, MXFP4Linear):
         return original(module)
-    weight = module.dequantize()
-    return (rotate_blocks(weight) if module.rotate else weight).to(module.weight.dtype)
+    return unrotated_weight(module).to(module.weight.dtype)
 
 
 def _warn_of_frozen_copy(update: Callable[..., None], wrapper: Any, *args: Any, **kw: Any) -> None:

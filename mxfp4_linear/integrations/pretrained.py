@@ -23,6 +23,7 @@ _PUSH_OPTIONS = ("commit_message", "private", "token", "create_pr")
 
 def extend_transformers(modeling: Any) -> None:
     wrap(modeling.PreTrainedModel, "save_pretrained", partial(_save, _write_transformers))
+    wrap(modeling.PreTrainedModel, "dequantize", _dequantize)
     wrap(modeling.PreTrainedModel, "num_parameters", _count_packed_too)
 
 
@@ -75,6 +76,15 @@ def _write_diffusers(*arguments: Any) -> None:
     from mxfp4_linear.integrations.diffusers import write
 
     write(*arguments)
+
+
+def _dequantize(dequantize: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """The method needs a quantizer, which a model has only if `from_pretrained` gave its layers."""
+    if getattr(model, "hf_quantizer", None) is None and mxfp4_layers(model):
+        from mxfp4_linear.model.loader.quantizer import LoadingConfig, MXFP4Quantizer
+
+        return MXFP4Quantizer(LoadingConfig()).dequantize(model, *args, **kwargs)
+    return dequantize(model, *args, **kwargs)
 
 
 def _count_packed_too(

@@ -1,6 +1,7 @@
 """MoE experts as one linear layer for each projection, where Transformers stacks them in 3-D."""
 
 import copy
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -93,6 +94,32 @@ def projection_weights(stacked: nn.Module) -> dict[str, torch.Tensor]:
         if name in _WEIGHTS
     }
     return split_gate_up(stacked, weights)
+
+
+def restacked(block: Any, weight_of: Callable[[Any], torch.Tensor]) -> nn.Module:
+    """Return the float block that a loop or an `MXFP4Experts` replaced, with these weights."""
+    stacked, experts = copy.copy(block.gating), list(block)
+    stacked._parameters = {}
+    names = (
+        {"gate_up_proj": ("gate_proj", "up_proj")}
+        if "gate_proj" in experts[0]
+        else {"up_proj": ("up_proj",)}
+    )
+
+    def joined(parts: Iterable[str], read: Callable[[Any], torch.Tensor]) -> torch.Tensor:
+        stacks = [torch.stack([read(expert[part]) for expert in experts]) for part in parts]
+        return torch.stack(stacks, 2 if _gate_axis(stacked) == -1 else 1).flatten(1, 2)
+
+    for name, parts in (names | {"down_proj": ("down_proj",)}).items():
+        weight = joined(parts, weight_of)
+        stacked.register_parameter(
+            name, nn.Parameter(weight.mT.contiguous() if is_transposed(stacked) else weight)
+        )
+        if experts[0][parts[0]].bias is not None:
+            stacked.register_parameter(
+                f"{name}_bias", nn.Parameter(joined(parts, lambda layer: layer.bias))
+            )
+    return stacked.train(block.training)
 
 
 def split_gate_up(stacked: nn.Module, stacks: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

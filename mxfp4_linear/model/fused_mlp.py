@@ -16,6 +16,7 @@ from mxfp4_linear.nn.fused_linear import FusedLinear
 from mxfp4_linear.nn.linear import MXFP4Linear
 
 _ACTIVATION_NAMES = ("act_fn", "activation_fn")
+_ACCELERATES = ("forward", "_old_forward", "_hf_hook")  # attributes that `replace` renews
 
 
 class Fusion(NamedTuple):
@@ -30,10 +31,11 @@ class FusedMLP(nn.Module):
     """Takes over the children, hooks and attributes of an MLP whose formula is `_unfused`."""
 
     _fusion: Fusion
+    _replaced_class: Any
 
     def __init__(self, mlp: nn.Module, fusion: Fusion) -> None:
-        vars(self).update(vars(mlp), _fusion=fusion)
-        for name in ("forward", "_old_forward", "_hf_hook"):  # Accelerate's, which `replace` renews
+        vars(self).update(vars(mlp), _fusion=fusion, _replaced_class=type(mlp))
+        for name in _ACCELERATES:
             vars(self).pop(name, None)
 
     def forward(self, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor:
@@ -41,6 +43,12 @@ class FusedMLP(nn.Module):
         if not self._is_fused(x.device, x.dtype):
             return _unfused(self, x)
         return self._modules["down_proj"](self._fusion.call(x))  # type: ignore[misc]
+
+    def unfused(self) -> nn.Module:
+        mlp: nn.Module = self._replaced_class.__new__(self._replaced_class)
+        own = ("_fusion", "_replaced_class", *_ACCELERATES)
+        vars(mlp).update({name: value for name, value in vars(self).items() if name not in own})
+        return mlp
 
     def _calls(self, dtype: torch.dtype | None) -> list[CallSettings]:
         """For `warm_up`."""

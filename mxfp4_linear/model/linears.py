@@ -5,6 +5,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from mxfp4_linear.checkpoints.reader import LayerTensors
+from mxfp4_linear.format import rotate_blocks
 from mxfp4_linear.nn.experts import MXFP4Experts
 from mxfp4_linear.nn.linear import MXFP4Linear
 from mxfp4_linear.recipe.names import child_name
@@ -39,6 +40,11 @@ def linear_weight(module: nn.Module) -> torch.Tensor:
     """Return the weight as `[N, K]`."""
     weight: torch.Tensor = module.weight  # type: ignore[assignment]
     return weight.T if is_conv1d(module) else weight
+
+
+def unrotated_weight(layer: MXFP4Linear) -> torch.Tensor:
+    """The float32 weight that gives the layer's product without a rotation of the input."""
+    return rotate_blocks(layer.dequantize()) if layer.rotate else layer.dequantize()
 
 
 def linear_shape(module: nn.Module) -> tuple[int, int]:

@@ -4,7 +4,7 @@ from torch import nn
 
 from mxfp4_linear.checkpoints.smoothing_record import Factors
 
-# A dict with `inputs`, `outputs` or both. An empty one means that the factors were lost.
+# A module's own part of `Factors`. An empty one means that the factors were lost.
 ATTRIBUTE = "smoothing_factors"
 
 

@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterable, Mapping
 import regex
 
 from mxfp4_linear.errors import MXFP4Error
-from mxfp4_linear.recipe.architectures import fused_name
+from mxfp4_linear.recipe.architectures import NUMBERED_PROJECTIONS, fused_name
 
 _REGEX_PREFIX = "re:"
+_WRAPPERS = ("base_model", "base_layer", "model", "language_model", "vision_model", "transformer")
+_ALIASES = {"block_sparse_moe": "mlp"}
 _GLOB_CHARACTERS = frozenset("*?[")
 
 MAX_PATTERN_CHARACTERS = 500_000  # of all globs and expressions together; literal names are free
@@ -85,6 +87,19 @@ class NamePatterns:
 
 def child_name(parent: str, child: str) -> str:
     return f"{parent}.{child}" if parent else child
+
+
+def by_bare_name(names: Iterable[str]) -> dict[str, str]:
+    """Index names by `bare_name`, leaving out those that it does not tell apart."""
+    groups = group_by_value({name: bare_name(name) for name in names})
+    return {bare: members[0] for bare, members in groups.items() if len(members) == 1}
+
+
+def bare_name(name: str) -> str:
+    """What a checkpoint's name and a module's path share, whatever Transformers renames."""
+    parts = [part for part in name.split(".") if part not in _WRAPPERS]
+    aliases = _ALIASES | (NUMBERED_PROJECTIONS if "experts" in parts else {})
+    return ".".join(aliases.get(part, part) for part in parts)
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:

@@ -20,7 +20,7 @@ def test_bits_go_to_the_group_that_loses_most(cli, ids_file, tmp_path):
         weights = sum(p.numel() for name, p in model.named_parameters() if "_proj" in name)
         assert 8 * sum(sizes) / weights <= bits
         assert logits(load_model(out)).isfinite().all()
-        return {name for name, why in report.skipped.items() if "--bits" in why}
+        return {name for name, why in report.plan.skipped.items() if "--bits" in why}
 
     assert spared(4.25) == set()
     assert spared(7.8) == {f"model.layers.1.mlp.{name}_proj" for name in ("gate", "up", "down")}

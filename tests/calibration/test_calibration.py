@@ -44,7 +44,10 @@ def test_calibration_keeps_the_models_function(kind, ids_file, tmp_path, monkeyp
     monkeypatch.setattr(Regression, "solve", lambda self: (self.weight, self.hessian))
     monkeypatch.setattr(gptq, "fit", keep)
     report = convert(
-        tmp_path / "in", tmp_path / "out", calibrator=Calibration(ids_file, smooth=True)
+        tmp_path / "in",
+        tmp_path / "out",
+        scheme="w4a8",
+        calibrator=Calibration(ids_file, smooth=True),
     )
     assert sorted(report.calibrated) == sorted(report.errors)
 
@@ -64,7 +67,7 @@ def test_calibration_keeps_the_models_function(kind, ids_file, tmp_path, monkeyp
 
 
 def test_only_one_block_is_in_memory_at_a_time(ids_file, tmp_path, monkeypatch):
-    take_block, taken, in_memory = calibration._LazyWeights.take_block, [], []
+    take_block, taken, in_memory = calibration.LazyWeights.take_block, [], []
 
     def watch(self, prefix):
         block = take_block(self, prefix)
@@ -74,7 +77,7 @@ def test_only_one_block_is_in_memory_at_a_time(ids_file, tmp_path, monkeypatch):
         in_memory.append([n for n, m in modules if any(not p.is_meta for p in m.parameters())])
         return block
 
-    monkeypatch.setattr(calibration._LazyWeights, "take_block", watch)
+    monkeypatch.setattr(calibration.LazyWeights, "take_block", watch)
     convert(SOURCE, tmp_path / "out", calibrator=Calibration(ids_file))
     assert in_memory == [[number] for number in "011001"]  # forward, back, and to be fitted
 
@@ -94,7 +97,8 @@ def test_calibration_beats_plain_rounding(kind, scheme, device, ids_file, tmp_pa
     original = with_outliers(tiny_model(kind)).bfloat16()
     original.save_pretrained(tmp_path / "in")
     errors = []
-    for index, calibrator in enumerate((None, Calibration(ids_file), Calibration(ids_file))):
+    calibrators = [Calibration(ids_file, smooth=scheme == "w4a4") for _ in range(2)]
+    for index, calibrator in enumerate((None, *calibrators)):
         out = tmp_path / str(index)
         convert(
             tmp_path / "in", out, scheme=scheme, rotate=True, calibrator=calibrator, device=device
@@ -115,7 +119,8 @@ def test_the_seed_decides_the_bytes_of_an_ordinary_checkpoint(cli, source_with_t
 
     assert calibrate("a", 1) == calibrate("b", 1) != calibrate("c", 2)
     convert(source_with_tokenizer, tmp_path / "plain")
-    assert read_config(tmp_path / "a") == read_config(tmp_path / "plain")
+    unrecorded = {"mxfp4_linear": None}
+    assert read_config(tmp_path / "a") | unrecorded == read_config(tmp_path / "plain") | unrecorded
     layouts = [
         {name: (t.dtype, t.shape) for name, t in read_tensors(tmp_path / folder).items()}
         for folder in ("a", "plain")

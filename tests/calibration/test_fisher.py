@@ -98,7 +98,7 @@ def test_each_sequence_is_fitted_with_its_own_emphases(monkeypatch):
 
     monkeypatch.setattr(Regression, "add", watch)
     monkeypatch.setattr(fisher, "LONGEST_SEQUENCE", 64)
-    monkeypatch.setattr(fisher, "_TOKENS", 128)
+    monkeypatch.setattr(fisher, "TOKENS", 128)
     monkeypatch.setattr(fisher, "_emphases", lambda lengths: torch.arange(128.0)[:, None])
     model, operations = tiny_model("qwen2"), {"model.layers.0.mlp.up_proj": Operation(W4A16)}
     fit_model(model, operations, torch.randint(3, 100, (3, 128)))

@@ -1,4 +1,4 @@
-"""The recipe of docs/accuracy.md for lm-evaluation-harness. It needs `pip install lm-eval`."""
+"""The recipe of docs/accuracy.md for lm-evaluation-harness."""
 
 import json
 
@@ -8,11 +8,11 @@ import torch
 from mxfp4_linear import load_model
 from mxfp4_linear.convert import convert
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.tools
 
 
 def test_the_harness_scores_a_checkpoint_as_the_model_does(source_with_tokenizer, tmp_path):
-    lm_eval = pytest.importorskip("lm_eval")
+    import lm_eval
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 

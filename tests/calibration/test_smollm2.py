@@ -33,12 +33,14 @@ def test_rotation_and_calibration_on_unrelated_text(scheme, largest_kl, tmp_path
         (tmp_path / name).write_text("\n".join(json.dumps({"input_ids": row}) for row in rows))
     calibration = Calibration(tmp_path / "calib_ids")
     convert(SMOLLM2, tmp_path / "out", scheme=scheme, rotate=True, calibrator=calibration)
-    result = evaluate(tmp_path / "out", SMOLLM2, tmp_path / "eval_ids", tokens=4096, context=512)
+    (result,) = evaluate(
+        [tmp_path / "out"], SMOLLM2, tmp_path / "eval_ids", tokens=4096, context=512
+    )
     assert result.source_perplexity == pytest.approx(12.1, rel=0.01)
     assert result.mean_kl <= largest_kl
 
 
 def test_the_recipe_that_needs_no_data(tmp_path):
     convert(SMOLLM2, tmp_path / "out", scheme="w4a8", rotate=True, calibrator=Calibration())
-    result = evaluate(tmp_path / "out", SMOLLM2, IDS["eval_ids"], tokens=4096, context=512)
+    (result,) = evaluate([tmp_path / "out"], SMOLLM2, IDS["eval_ids"], tokens=4096, context=512)
     assert result.mean_kl <= 0.075

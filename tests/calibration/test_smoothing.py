@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from mxfp4_linear import MXFP4Config, MXFP4Error, load_model, quantize_model
 from mxfp4_linear.calibration.streamed import Calibration
+from mxfp4_linear.checkpoints.smoothing_record import is_smoothed
 from mxfp4_linear.convert import convert
 from tests.calibration.test_calibration import with_outliers
 from tests.checkpoints.helpers import logits, mxfp4_layers, read_config, read_tensors
@@ -49,7 +50,7 @@ def test_by_default_only_quantized_weights_change(tmp_path):
     convert(tmp_path / "in", tmp_path / "out", scheme="w4a4", calibrator=Calibration(IDS))
     before, after = read_tensors(tmp_path / "in"), read_tensors(tmp_path / "out")
     assert all(torch.equal(t, after[name]) for name, t in before.items() if "proj.w" not in name)
-    assert "mxfp4_linear" not in read_config(tmp_path / "out")
+    assert not is_smoothed(read_config(tmp_path / "out"))
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "phi3"])

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from mxfp4_linear import MXFP4Error, load_model
-from mxfp4_linear.checkpoints.files.tensor_files import TensorFileWriter
+from mxfp4_linear.checkpoints.files.shards import TensorFileWriter
 from mxfp4_linear.convert import convert
 from tests.checkpoints.helpers import CHECKPOINTS, ROOT, SOURCE, UP, edited_copy, read_tensors
 
@@ -172,7 +172,7 @@ def test_a_kill_leaves_no_destination_and_the_next_run_tidies_up(stop, tmp_path)
     code = (
         "import os; from mxfp4_linear.cli import main; "
         "from mxfp4_linear import convert;"
-        f"convert._Writing._finish = lambda *_: os.kill(os.getpid(), {int(stop)}); main()"
+        f"convert.Writing._finish = lambda *_: os.kill(os.getpid(), {int(stop)}); main()"
     )
     command = [sys.executable, "-c", code, "convert", SOURCE, tmp_path / "out", "--device", "cpu"]
     assert subprocess.run(command, cwd=ROOT).returncode in (-stop, 128 + stop)
@@ -258,7 +258,7 @@ AO = f"{Q}/quant_type/default/_data"
 @pytest.mark.parametrize(
     ("fixture", "path", "value", "message"),
     [
-        ("ct-mxfp4", f"{GROUP}/weights/group_size", 16, "NVFP4"),
+        ("ct-mxfp4", f"{GROUP}/weights/group_size", 16, "config makes it nvfp4"),
         ("ct-mxfp4", f"{GROUP}/weights/type", "int", "int4"),
         ("ct-mxfp4", f"{GROUP}/input_activations/num_bits", 6, "activations are fp6"),
         ("ct-mxfp4", f"{GROUP}/input_activations/dynamic", False, "dynamic = False"),
@@ -272,7 +272,7 @@ AO = f"{Q}/quant_type/default/_data"
         ("quark-mxfp4", f"{Q}/algo_config", [{"name": "rotation", "r4": True}], "rotation"),
         ("quark-mxfp4", f"{Q}/exclude", ["*up_proj"], "up_proj: it is stored as MXFP4"),
         ("quark-mxfp4", f"{Q}/quant_method", "mxfp4", "mxfp4 config makes it unquantized"),
-        ("quark-mxfp4", Q, {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        ("quark-mxfp4", Q, {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "makes it nvfp4"),
         ("quark-mxfp4", Q, "quark", "wrong form"),
         ("quark-mxfp4", Q, None, "no quantization_config"),
         ("quark-mxfp4", "intermediate_size", 192, r"down_proj.*implies \[64, 192\]"),
@@ -305,7 +305,8 @@ def adding(member, tensor):
         (lambda t: t.pop(f"{UP}.weight_packed"), f"{UP}: .* no MXFP4 or FP8 weight"),
         (lambda t: t["model.norm.weight"][3].fill_(torch.nan), "model.norm.weight: non-finite"),
         (adding("weight_scale", torch.ones(160, 4).byte()), f"{UP}: .*need scales of shape"),
-        (adding("weight_scale", torch.ones(160, 2)), f"{UP}: scales have dtype"),
+        (adding("weight_scale", torch.full((160, 2), 3.0)), f"{UP}: .*scale 3, .*powers of two"),
+        (adding("weight_scale", torch.ones(160, 2).int()), f"{UP}: scales have dtype"),
         (adding("weight_global_scale", torch.ones(1)), f"{UP}: .*NVFP4"),
         (adding("r_input.weight", torch.eye(32)), f"{UP}: .*rotation"),
     ],

@@ -136,7 +136,7 @@ def test_granites_float_experts_are_excluded_by_the_name_that_engines_give_them(
     )
 
 
-@pytest.mark.parametrize("options", [{}, {"scheme": "w4a4"}, {"rotate": True}])
+@pytest.mark.parametrize("options", [{"scheme": "w4a8"}, {"scheme": "w4a4"}, {"rotate": True}])
 def test_float_gpt_oss_is_written_as_quark_writes_it(options, tmp_path):
     report = convert(gpt_oss(tmp_path / "in"), tmp_path / "out", **options)
     (gate_up, down), written = random_stacks(), read_tensors(tmp_path / "out")
@@ -150,9 +150,9 @@ def test_float_gpt_oss_is_written_as_quark_writes_it(options, tmp_path):
     assert not any("experts" in name for name in written)
 
 
-def test_gpt_oss_experts_stay_float_in_a_dialect_that_engines_cannot_load_them_from(tmp_path):
+def test_gpt_oss_experts_stay_float_in_a_format_that_engines_cannot_load_them_from(tmp_path):
     report = convert(gpt_oss(tmp_path / "in"), tmp_path / "out", format_name="compressed-tensors")
-    assert "--format quark" in report.skipped[f"{BLOCK}.0.up_proj"]
+    assert "--format quark" in report.plan.skipped[f"{BLOCK}.0.up_proj"]
     assert f"{BLOCK}.gate_up_proj_bias" in read_tensors(tmp_path / "out")
 
 

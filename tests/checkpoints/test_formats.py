@@ -193,7 +193,7 @@ def test_the_head_can_be_opted_in(tied, format_name, tmp_path):
 def test_spared_layers_stay_in_float(tmp_path):
     spare = lambda plan, device: {UP: "sensitive"} if UP in plan.quantized else {}  # noqa: E731
     report = convert(SOURCE, tmp_path / "out", high_precision=spare)
-    assert report.skipped[UP] == "sensitive"
+    assert report.plan.skipped[UP] == "sensitive"
     assert len(schemes_in(tmp_path / "out")) == 12  # the gate goes with it
 
 
@@ -252,7 +252,7 @@ def test_auto_rounds_spellings(changes, precision):
         (AUTO_ROUND | {"data_type": "nv_fp", "group_size": 16}, "nv_fp"),
         (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotation_config"),
         ({"quant_method": "modelopt", "quant_algo": "MXFP4", "group_size": 16}, "groups of 16"),
-        ({"quant_method": "fp8", "expert_dtype": "nvfp4"}, "nvfp4"),
+        ({"quant_method": "fp8", "expert_dtype": "fp6"}, "fp6"),
         ({"quant_method": "gptq"}, "'gptq' cannot be read"),
     ],
 )

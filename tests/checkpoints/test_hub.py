@@ -12,7 +12,7 @@ from mxfp4_linear import MXFP4Error
 from mxfp4_linear.checkpoints.files.checkpoint import Checkpoint
 from mxfp4_linear.checkpoints.inspection import inspect
 from mxfp4_linear.convert import convert
-from tests.checkpoints.helpers import SOURCE, edited_copy
+from tests.checkpoints.helpers import SOURCE, add_tokenizer, edited_copy
 
 NAME = "someone/model"
 
@@ -61,7 +61,7 @@ def hub(tmp_path, monkeypatch):
 
 def test_only_the_files_that_are_needed_are_downloaded(hub):
     convert(SOURCE, hub.remote / "main", shard_bytes=50_000)
-    needed = {path.name for path in (hub.remote / "main").iterdir()}
+    needed = {path.name for path in (hub.remote / "main").iterdir()} - {"README.md"}
     for name in ("pytorch_model.bin", "consolidated.safetensors"):
         (hub.remote / "main" / name).touch()
     assert inspect(NAME).layer_counts["w4a8"] == 14
@@ -116,3 +116,15 @@ def test_an_adapter_beside_the_weights_on_the_hub_is_not_dropped(hub, tmp_path):
         (remote / name).write_text("{}")
     with pytest.raises(MXFP4Error, match="adapter"):
         convert(NAME, tmp_path / "out")
+
+
+def test_a_dry_run_fetches_no_weights(hub, cli, monkeypatch, tmp_path):
+    remote = add_tokenizer(edited_copy("source-bf16", hub.remote / "main"))
+    headers = huggingface_hub.get_local_safetensors_metadata(remote)
+    monkeypatch.setattr(huggingface_hub, "get_safetensors_metadata", lambda *_, **__: headers)
+    found, local = (
+        cli("convert", source, tmp_path / "out", "--dry-run", "--calibrate")
+        for source in (NAME, remote)
+    )
+    assert (found.status, found.out) == (0, local.out)
+    assert not list(hub.cache.rglob("*.safetensors"))

@@ -1,7 +1,4 @@
-"""Quark's and compressed-tensors' own loaders read what the converter writes.
-
-Each test runs where its tool is installed, which is best done in an environment of its own.
-"""
+"""Quark's and compressed-tensors' own loaders read what the converter writes."""
 
 import pytest
 import torch
@@ -11,7 +8,7 @@ from mxfp4_linear import load_model
 from mxfp4_linear.convert import convert
 from tests.checkpoints.helpers import CHECKPOINTS, SOURCE, logits, mxfp4_layers
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.tools
 each_scheme = pytest.mark.parametrize("scheme", ["w4a4", "w4a16"])
 each_source = pytest.mark.parametrize("source", ["source-bf16", "source-bf16-bias"])
 MIXED = [("lm_head", "w4a16"), ("layers.0.mlp", "w4a16"), ("o_proj", "w4a8")]
@@ -33,7 +30,8 @@ def assert_each_layer_computes_the_same(theirs, folder):
 
 
 def loaded_by_quark(folder, dtype):
-    quark = pytest.importorskip("quark.torch")
+    import quark.torch as quark
+
     config = AutoConfig.from_pretrained(folder)
     del config.quantization_config
     empty = AutoModelForCausalLM.from_config(config, dtype=dtype)
@@ -51,7 +49,6 @@ def test_quark_runs_each_layer_as_we_do(recipe, tmp_path):
 
 @pytest.mark.parametrize("recipe", [{"scheme": "w4a8"}, {"scheme_for": MIXED}])
 def test_compressed_tensors_runs_each_layer_as_we_do(recipe, tmp_path):
-    pytest.importorskip("compressed_tensors")
     convert(SOURCE, tmp_path / "out", **recipe)
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     logits(theirs)  # the first call decompresses the weights
@@ -69,7 +66,6 @@ def test_quark(source, scheme, tmp_path):
 @each_scheme
 @each_source
 def test_compressed_tensors(source, scheme, tmp_path):
-    pytest.importorskip("compressed_tensors")
     convert(CHECKPOINTS / source, tmp_path / "out", scheme=scheme, format_name="compressed-tensors")
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert not mxfp4_layers(theirs)
@@ -79,9 +75,10 @@ def test_compressed_tensors(source, scheme, tmp_path):
 @each_scheme
 @each_source
 def test_compressed_tensors_applies_the_rotation_that_we_record(source, scheme, tmp_path):
-    transform = pytest.importorskip("compressed_tensors.transform")
+    from compressed_tensors import transform
+
     out = tmp_path / "out"
-    convert(CHECKPOINTS / source, out, scheme=scheme, rotate=True)
+    convert(CHECKPOINTS / source, out, scheme=scheme, rotate=True, format_name="compressed-tensors")
     config = AutoConfig.from_pretrained(out)
     recorded = transform.TransformConfig(**config.quantization_config.pop("transform_config"))
     for group in recorded.config_groups.values():

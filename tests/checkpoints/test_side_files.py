@@ -57,7 +57,7 @@ def source(tmp_path):
 
 def test_convert_copies_what_is_needed_and_lists_both_kinds(source, cli, tmp_path):
     outcome = cli("convert", source, tmp_path / "out")
-    assert files_in(tmp_path / "out") == {*ALWAYS, *NEEDED, *TOKENIZER}
+    assert files_in(tmp_path / "out") == {*ALWAYS, *NEEDED, *TOKENIZER, "README.md"}
     assert "_name_or_path" not in read_config(tmp_path / "out")
     copied, _, left_out = outcome.out.partition("Copied from")[2].partition("Left out")
     assert all(name in copied for name in NEEDED | TOKENIZER)
@@ -108,5 +108,5 @@ def test_an_adapter_beside_the_weights_is_never_dropped(source, tmp_path):
         write(folder, {"adapter_config.json": "{}", "adapter_model.bin": ""})
     with pytest.raises(MXFP4Error, match=r"adapter_model\.bin"):
         convert(source, tmp_path / "again")
-    with pytest.raises(MXFP4Error, match=r"adapter_model\.bin would be dropped"):
+    with pytest.raises(MXFP4Error, match=r"adapter beside the weights would be dropped"):
         load_model(tmp_path / "out")

@@ -132,8 +132,8 @@ def test_scales_of_activations_are_dropped_from_a_quantized_source(name, tmp_pat
 def test_layers_that_are_already_mxfp4_keep_their_bytes(fixture, tmp_path):
     source, out = CHECKPOINTS / fixture, tmp_path / "out"
     report = convert(source, out, scheme="w4a16", rotate=True, ignore=["down_proj"])
-    assert (len(report.kept), len(report.errors), report.lossy) == (6, 8, {"fp8": 8})
-    for name in report.kept:
+    assert (len(report.plan.kept), len(report.errors), report.lossy) == (6, 8, {"fp8": 8})
+    for name in report.plan.kept:
         kept = read_layer(out, name)
         assert_same(kept[:2], read_layer(source, name)[:2])
         assert (kept.scheme, kept.rotate) == ("w4a4" if "down" in name else "w4a16", False)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mxfp4_linear import MXFP4Error, quantize_model
+from mxfp4_linear import MXFP4Config, MXFP4Error, quantize_model
 from tests.checkpoints.helpers import mxfp4_layers
 
 diffusers = pytest.importorskip("diffusers")
@@ -52,3 +52,30 @@ def test_a_missing_tensor_is_refused(tmp_path):
     save_file(kept, path)
     with pytest.raises(MXFP4Error, match=r"lacks proj_out\.weight_scale"):
         type(model).from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("rotate", [False, True])
+def test_the_three_uses_agree_and_the_way_back_works(rotate, cli, tmp_path):
+    (model := flux().eval()).save_pretrained(tmp_path / "in")
+    load = type(model).from_pretrained
+    assert cli("convert", tmp_path / "in", tmp_path / "out", *["--rotate"] * rotate).status == 0
+    quantize_model(model, rotate=rotate)
+    for other in (
+        load(tmp_path / "out"),
+        load(tmp_path / "in", quantization_config=MXFP4Config(rotate=rotate)),
+    ):
+        assert mxfp4_layers(other).keys() == mxfp4_layers(model).keys()
+        assert torch.equal(sample(other), sample(model))
+
+    assert cli("dequantize", tmp_path / "out", tmp_path / "float").status == 0
+    for layer in mxfp4_layers(model).values():
+        layer.scheme = "w4a16"
+    restored = load(tmp_path / "float")
+    assert not mxfp4_layers(restored)
+    torch.testing.assert_close(sample(restored), sample(model), atol=1e-4, rtol=1e-4)
+
+
+def test_a_pipelines_folder_is_refused_with_its_parts(cli, tmp_path):
+    flux().save_pretrained(tmp_path / "in" / "transformer")
+    (tmp_path / "in" / "model_index.json").write_text("{}")
+    assert "transformer" in cli("convert", tmp_path / "in", tmp_path / "out").status

@@ -18,6 +18,10 @@ _KIND_OF_COLUMN = {  # in order of preference
 _ASKING_COLUMNS = ("instruction", "prompt", "question")
 _CONTEXT_COLUMNS = ("input", "context")
 _ANSWER_COLUMNS = ("output", "response", "completion", "answer")
+_MEDIA_COLUMNS = (
+    *("image", "images", "image_path", "image_url", "pixel_values"),
+    *("video", "videos", "audio", "audios"),
+)
 _ROLE_OF_SPEAKER = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
 _COLUMNS_SHOWN = 20
 _PASSAGE_CHARACTERS = 1 << 13
@@ -42,6 +46,11 @@ def documents_of(record: Any, place: str, column: str | None = None) -> Iterator
         return
     values = {name: _listed(value) for name, value in record.items()}
     fields = {_plain(name): value for name, value in values.items()} | values
+    if not column and (media := [n for n in _MEDIA_COLUMNS if not _is_empty(fields.get(n))]):
+        raise MXFP4Error(
+            f"{place} has {media[0]}, which the model would not be shown; "
+            "to use the text alone, name its column with --text-column"
+        )
     if column and _plain(column) != "input_ids":
         if column not in fields and _plain(column) not in fields:
             raise _unclear(record, f"{place} has no column {column!r}")
@@ -149,6 +158,8 @@ def _is_chat(value: Any) -> bool:
 def _message(message: dict[str, Any], place: str) -> dict[str, Any]:
     if "role" not in message and "from" in message:  # ShareGPT
         message = {"role": message["from"], "content": message.get("value")}
+    if media := next((key for key in _MEDIA_COLUMNS if not _is_empty(message.get(key))), None):
+        raise MXFP4Error(f"{place}: a message has {media}, which is not text; remove that")
     role, content = _plain(message.get("role")), message.get("content") or ""
     message = message | {"role": _ROLE_OF_SPEAKER.get(role, role), "content": content}
     if role == "tool" or not isinstance(content, list | dict):

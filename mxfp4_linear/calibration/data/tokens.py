@@ -141,6 +141,7 @@ def token_sequences(
             if opening is None:
                 opening = [] if isinstance(passage, Ids) else encoder.opening
             if len(stream) >= tokens:
+                corpus.left_out += ["any text after those"] * (seed is None)
                 break
     if opening is None:
         raise MXFP4Error(f"{corpus}: too little text: it has none")

@@ -26,8 +26,8 @@ from mxfp4_linear.errors import FallbackWarning, MXFP4Error
 from mxfp4_linear.recipe.architectures import EXPERT_NAME
 
 _STAGE = "Measuring gradients"
-_TOKENS = 8192
-_RANK = 512  # of what a layer's outputs share; at 64, half of the gain is lost
+TOKENS = 8192
+RANK = 512  # of what a layer's outputs share; at 64, half of the gain is lost
 _MIN_COST = 0.1  # of the median output's, for those that other text uses and this text did not
 _MAX_EMPHASIS = 4.0  # about, over the median token's
 
@@ -65,7 +65,7 @@ def measure_fisher(
 ) -> dict[str, Fisher]:
     """Return that of those `layers` that are not experts, and that gradients reach."""
     sequences = [ids[:, :LONGEST_SEQUENCE] for ids in sequences]
-    sequences = sequences[: -(-_TOKENS // sequences[0].numel())]
+    sequences = sequences[: -(-TOKENS // sequences[0].numel())]
     stream = Stream(model, list(blocks.values()), [sequences[0][:, :TRACED_TOKENS], *sequences])
     starts: dict[str, Stream] = {}
     for prefix in blocks:
@@ -214,7 +214,7 @@ def _output_costs(gradients: torch.Tensor, generator: torch.Generator) -> Output
     energy = gradients.square().sum(0)
     own = (energy + _MIN_COST * energy.median() + 1e-6 * energy.mean()).sqrt()
     gradients /= own
-    rank = min(_RANK, *gradients.shape)
+    rank = min(RANK, *gradients.shape)
     sketch = gradients.T @ torch.randn(len(gradients), rank, generator=generator).to(own.device)
     basis = torch.linalg.qr(gradients.T @ (gradients @ sketch)).Q
     shared = basis @ torch.linalg.qr(gradients @ basis, mode="r").R.T

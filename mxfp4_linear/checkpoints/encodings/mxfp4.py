@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from mxfp4_linear.checkpoints.encodings.scales import EXPONENT_DTYPES
 from mxfp4_linear.checkpoints.files.tensor_files import StoredTensor
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import BLOCK_SIZE, checked_bytes, dequantize
@@ -28,6 +29,7 @@ class Mxfp4:
             )
         specs = (self.codes.spec, self.scales.spec)
         codes, scales = (torch.empty(shape, dtype=dtype, device="meta") for dtype, shape in specs)
+        scales = _exponents(scales)
         checked_bytes(codes, _unswizzled(scales, *self.shape) if self.swizzled else scales)
 
     @property
@@ -43,12 +45,30 @@ class Mxfp4:
         if self.swizzled:
             scales = _unswizzled(self.scales.read(), *self.shape)[start:stop]
         else:
-            scales = self.scales.rows(start, stop).read()
+            scales = _exponents(self.scales.rows(start, stop).read())
         return checked_bytes(self.codes.rows(start, stop).read(), scales)
 
     def decode(self, start: int, stop: int, device: torch.device | str) -> torch.Tensor:
         codes, scales = self.read(start, stop)
         return dequantize(codes.to(device), scales.to(device))
+
+
+def _exponents(scales: torch.Tensor) -> torch.Tensor:
+    """Some releases hold the bytes as int8, and some the powers of two in a wider float."""
+    if scales.dtype in (*EXPONENT_DTYPES, torch.int8):
+        return scales.view(torch.uint8)
+    if not scales.is_floating_point() or scales.dtype == torch.float4_e2m1fn_x2:
+        return scales
+    if scales.is_meta:
+        return scales.to(torch.uint8)
+    values = scales.double()
+    mantissas, exponents = torch.frexp(values)
+    stored = torch.where(values == 0, 0, exponents + 126)  # a block of zeros may have a scale of 0
+    if (misfits := (values != 0) & ((mantissas != 0.5) | (stored < 0) | (stored > 254))).any():
+        raise MXFP4Error(
+            f"it has the scale {values[misfits][0].item():g}, where MXFP4's are powers of two"
+        )
+    return stored.to(torch.uint8)
 
 
 def _unswizzled(stored: torch.Tensor, n: int, k: int) -> torch.Tensor:

@@ -8,11 +8,18 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from mxfp4_linear.checkpoints.files import limits, side_files
-from mxfp4_linear.checkpoints.files.hub import HubModel, Location, as_hub_model, local_path
+from mxfp4_linear.checkpoints.files.hub import (
+    HubModel,
+    Location,
+    as_hub_model,
+    local_path,
+    refuse_other_formats,
+)
 from mxfp4_linear.checkpoints.files.tensor_files import (
     CONFIG_FILE,
     FileVersion,
     StoredTensor,
+    described_tensors,
     is_there,
     read_header,
     read_json,
@@ -24,12 +31,18 @@ from mxfp4_linear.recipe.names import natural_order
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+DIFFUSERS_FILE = "diffusion_pytorch_model.safetensors"
+MODEL_CARD = "README.md"
 
 SMOOTHING_FILE = "smoothing/factors.safetensors"  # engines load every such file at the top
 
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _MODELOPT_FILE = "hf_quant_config.json"
 _DRAFT_FILES = ("*mtp*.safetensors", "*draft*.safetensors", "*nextn*.safetensors")
+_DESCRIPTIONS = (
+    *(CONFIG_FILE, INDEX_FILE, SMOOTHING_FILE, _MODELOPT_FILE, ADAPTER_FILES[0]),
+    *side_files.LOADED_BY_NAME,
+)
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
@@ -43,18 +56,36 @@ class Checkpoint:
     hub_model: HubModel | None = None
 
     @classmethod
-    def open(cls, location: Location, revision: str | None = None) -> "Checkpoint":
-        """Open a folder or a hub name. Only headers are read."""
-        hub_model = as_hub_model(location, revision)
+    def open(
+        cls, location: Location, revision: str | None = None, headers_only: bool = False, **hub: Any
+    ) -> "Checkpoint":
+        """Open a folder or a hub name. Only headers are read, and with `headers_only` fetched."""
+        hub_model = as_hub_model(location, revision, **hub)
+        if hub_model and headers_only:
+            return cls._from_hub_headers(hub_model)
         folder = _download(hub_model) if hub_model else local_path(location)
         descriptions = []
-        for path in (folder / CONFIG_FILE, folder / INDEX_FILE):
+        for path in (folder / CONFIG_FILE, _index(folder)):
             with reading(path):
                 descriptions += [FileVersion.of(path)] if path.exists() else []
         files = weight_files(folder)
         checkpoint = cls.from_files(files, read_config(folder))
         tensors = checkpoint.tensors | checkpoint._drafts_beside(files)
         return replace(checkpoint, tensors=tensors, descriptions=descriptions, hub_model=hub_model)
+
+    @classmethod
+    def _from_hub_headers(cls, model: HubModel) -> "Checkpoint":
+        folder = model.fetch(_DESCRIPTIONS, CONFIG_FILE)
+        tensors: dict[str, StoredTensor] = {}
+        metadata: dict[str, str] = {}
+        if not {WEIGHTS_FILE, INDEX_FILE}.intersection(names := model.file_names()):
+            refuse_other_formats(names)
+        for name, file in model.headers().items():
+            header = {key: vars(entry) for key, entry in file.tensors.items()}
+            tensors |= described_tensors(header, FileVersion.absent(folder / name))
+            metadata |= file.metadata
+        ordered = {name: tensors[name] for name in sorted(tensors, key=natural_order)}
+        return cls(folder, read_config(folder), ordered, metadata, hub_model=model)
 
     @classmethod
     def from_files(cls, files: Sequence[Path], config: dict[str, Any]) -> "Checkpoint":
@@ -67,7 +98,7 @@ class Checkpoint:
             tensors |= found
             metadata |= more_metadata
         folder = files[0].parent
-        if files[0].name != WEIGHTS_FILE and files[0] in _shards(folder):
+        if files[0].name != _whole_file(folder) and files[0] in _shards(folder):
             _check_index(folder, tensors)
         ordered = {name: tensors[name] for name in sorted(tensors, key=natural_order)}
         return cls(folder, config, ordered, metadata)
@@ -75,6 +106,14 @@ class Checkpoint:
     @property
     def nbytes(self) -> int:
         return sum(tensor.spec.nbytes for tensor in self.tensors.values())
+
+    @property
+    def weights_file(self) -> str:
+        return DIFFUSERS_FILE if self.is_diffusers else WEIGHTS_FILE
+
+    @property
+    def is_diffusers(self) -> bool:
+        return "_class_name" in self.config and "model_type" not in self.config
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -98,20 +137,23 @@ class Checkpoint:
 
     def sort_other_files(self) -> tuple[list[Path], dict[str, str]]:
         """Return all files that a copy carries over, fetched, and those left out, with reasons."""
-        own = {CONFIG_FILE, INDEX_FILE, *(tensor.path.name for tensor in self.tensors.values())}
+        own = {
+            CONFIG_FILE,
+            MODEL_CARD,
+            _index(self.folder).name,
+            *(tensor.path.name for tensor in self.tensors.values()),
+        }
         files = side_files.SideFiles(self.folder, own, self.hub_model)
         return [self.folder / name for name in files.needed], files.left_out
 
-    def refuse_adapter(self, remedy: str) -> None:
+    @property
+    def has_adapter(self) -> bool:
         """Transformers loads an adapter beside the weights as a part of the model."""
-        config, *weights = _ADAPTER_FILES
-        if (self.folder / config).exists():
-            remote = self.hub_model.file_names() if self.hub_model else []
-            for name in weights:
-                if name in remote or is_there(self.folder / name):
-                    raise MXFP4Error(
-                        f"{self.folder}: the adapter in {name} would be dropped; {remedy}"
-                    )
+        config, *weights = ADAPTER_FILES
+        if not (self.folder / config).exists():
+            return False
+        remote = self.hub_model.file_names() if self.hub_model else []
+        return any(name in remote or is_there(self.folder / name) for name in weights)
 
     def check_unchanged(self) -> None:
         for file in {*self.descriptions, *(tensor.file for tensor in self.tensors.values())}:
@@ -143,6 +185,10 @@ def read_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / CONFIG_FILE)
     with naming(str(folder / CONFIG_FILE)):
         limits.check_sizes(config)
+    if (
+        isinstance(config.get("quantization"), dict) and "bits" in config["quantization"]
+    ):  # as MLX has it
+        config.setdefault("quantization_config", config["quantization"])
     is_described = any(part.get("quantization_config") for part in (config, text_config(config)))
     if not is_described and (folder / _MODELOPT_FILE).exists():  # as older ModelOpt exports are
         described = read_json(folder / _MODELOPT_FILE).get("quantization")
@@ -153,14 +199,20 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def weight_files(folder: Path) -> list[Path]:
     """Return the files that Transformers would load, never whatever else lies beside them."""
-    if is_there(folder / WEIGHTS_FILE):
-        return [folder / WEIGHTS_FILE]
+    if is_there(whole := folder / _whole_file(folder)):
+        return [whole]
     if shards := _shards(folder):
         return shards
     with reading(folder):
         names = sorted(path.name for path in folder.iterdir())
         if any(re.search(r"-of-\d+\.safetensors$", name) for name in names):
             raise MXFP4Error(f"{INDEX_FILE}, which lists the shards, is missing")
+        if "model_index.json" in names:
+            raise MXFP4Error(
+                "this is a pipeline; give the folder of one model, such as transformer/"
+            )
+        if not any(name.startswith("pytorch_model") for name in names):
+            refuse_other_formats(names)
         if pickles := [name for name in names if name.endswith(_PICKLE_SUFFIXES)]:
             raise MXFP4Error(
                 f"there is no {WEIGHTS_FILE}, and {pickles[0]} is a pickle, which can run code and "
@@ -169,8 +221,18 @@ def weight_files(folder: Path) -> list[Path]:
         raise MXFP4Error(f"there is no {WEIGHTS_FILE} and no {INDEX_FILE}")
 
 
+def _whole_file(folder: Path) -> str:
+    """The name of the weights if one file holds them all."""
+    is_diffusers = any(is_there(folder / f"{DIFFUSERS_FILE}{end}") for end in ("", ".index.json"))
+    return DIFFUSERS_FILE if is_diffusers else WEIGHTS_FILE
+
+
+def _index(folder: Path) -> Path:
+    return folder / f"{_whole_file(folder)}.index.json"
+
+
 def _weight_map(folder: Path) -> dict[str, str]:
-    path = folder / INDEX_FILE
+    path = _index(folder)
     weight_map = read_json(path).get("weight_map")
     if not weight_map or not isinstance(weight_map, dict):
         raise MXFP4Error(f"{path}: there is no weight_map that lists the shards")
@@ -182,7 +244,7 @@ def _weight_map(folder: Path) -> dict[str, str]:
 
 
 def _shards(folder: Path) -> list[Path]:
-    if not is_there(folder / INDEX_FILE):
+    if not is_there(_index(folder)):
         return []
     return [folder / name for name in sorted(set(_weight_map(folder).values()))]
 
@@ -194,10 +256,10 @@ def _check_index(folder: Path, tensors: dict[str, StoredTensor]) -> None:
 
 
 def _download(model: HubModel) -> Path:
-    own = CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, SMOOTHING_FILE, _MODELOPT_FILE, _ADAPTER_FILES[0]
-    folder = model.fetch([*own, *side_files.LOADED_BY_NAME, *_DRAFT_FILES], CONFIG_FILE)
+    folder = model.fetch([*_DESCRIPTIONS, WEIGHTS_FILE, *_DRAFT_FILES], CONFIG_FILE)
     if not (folder / WEIGHTS_FILE).exists():
         if not (shards := _shards(folder)):
+            refuse_other_formats(model.file_names())
             raise MXFP4Error(
                 f"{model.name}: no safetensors weights were found, and pickles are never loaded"
             )

@@ -112,16 +112,19 @@ class SideFiles:
                 self._take_folder(relative, _LOADED_IN_A_FOLDER, [_SUBMODULE_FOLDER])
 
     def _leads_out(self, name: str) -> bool:
-        """The hub's cache links each file of a snapshot to a blob, which is no way out."""
-        path, source = self.folder / name, self.folder.resolve()
-        if Path(os.path.realpath(path)).is_relative_to(source):
+        if is_outside := leads_out(self.folder / name, self.folder):
+            self.left_out[name] = "a link that leads out of the source; put a copy in its place"
+        return is_outside
+
+
+def leads_out(path: Path, folder: Path) -> bool:
+    """The hub's cache links each file of a snapshot to a blob, which is no way out."""
+    source = folder.resolve()
+    if path.is_symlink() and not path.is_dir():
+        target = (path.parent / path.readlink()).parent.resolve()
+        if target.name == "blobs" and source.is_relative_to(target.with_name("snapshots")):
             return False
-        if path.is_symlink() and not path.is_dir():
-            target = (path.parent / path.readlink()).parent.resolve()
-            if target.name == "blobs" and source.is_relative_to(target.with_name("snapshots")):
-                return False
-        self.left_out[name] = "a link that leads out of the source; put a copy in its place"
-        return True
+    return not Path(os.path.realpath(path)).is_relative_to(source)
 
 
 def copy_side_files(paths: Iterable[Path], source: Path, folder: Path) -> None:

@@ -23,7 +23,7 @@ from mxfp4_linear.errors import MXFP4Error, naming
 CONFIG_FILE = "config.json"
 UPDATE_PREFIX = ".mxfp4-update-"  # of the folder in which files wait to replace others
 
-_LENGTH_BYTES = 8
+LENGTH_BYTES = 8
 _LFS_SIGNATURE = b"version https://git-lfs"
 _SLICE_BYTES = 1 << 24
 _HEADER_ERRORS = (
@@ -53,7 +53,7 @@ _DTYPE_OF_CODE = {
     "F64": torch.float64,
     "C64": torch.complex64,
 }
-_CODE_OF_DTYPE = {dtype: code for code, dtype in _DTYPE_OF_CODE.items()}
+CODE_OF_DTYPE = {dtype: code for code, dtype in _DTYPE_OF_CODE.items()}
 
 
 class TensorSpec(NamedTuple):
@@ -78,6 +78,11 @@ class FileVersion:
         if not stat.S_ISREG(status.st_mode):  # a pipe or a device could be read for ever
             raise MXFP4Error("this is not a regular file")
         return cls(path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+    @classmethod
+    def absent(cls, path: Path) -> "FileVersion":
+        """A file of which only the header is known. Its tensors are read onto the meta device."""
+        return cls(path, (-1, 0, 0))
 
     @property
     def size(self) -> int:
@@ -126,6 +131,8 @@ class StoredTensor:
         return replace(self, shape=shape)
 
     def read(self) -> torch.Tensor:
+        if self.file.size < 0:
+            return torch.empty(self.shape, dtype=self.dtype, device="meta")
         if not self.spec.nbytes:
             return torch.empty(self.shape, dtype=self.dtype, device="cpu")
         spanned = (self.shape[0] - 1) * self.step + 1 if self.shape else 1
@@ -191,7 +198,7 @@ def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     with reading(path):
         file = FileVersion.of(path)
         text = _header_text(path)
-        data_start = _LENGTH_BYTES + len(text)
+        data_start = LENGTH_BYTES + len(text)
         try:
             header = json.loads(text)
             metadata = header.pop("__metadata__", None) or {}
@@ -205,73 +212,43 @@ def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
         except _HEADER_ERRORS as error:
             raise MXFP4Error(f"damaged safetensors header ({error}); download it again") from None
         file.check()
-        tensors = {}
-        for name, entry in header.items():
-            dtype, shape = _DTYPE_OF_CODE.get(entry["dtype"]), tuple(entry["shape"])
-            limits.check_tensor(name, shape)
-            if dtype == torch.float4_e2m1fn_x2 and shape and shape[-1] % 2 == 0:
-                shape = (*shape[:-1], shape[-1] // 2)  # the file counts elements, and torch pairs
-            elif dtype in (None, torch.float4_e2m1fn_x2):
-                raise MXFP4Error(
-                    f"{name} is {entry['dtype']} of shape {list(shape)}, which PyTorch cannot hold"
-                )
-            offset = data_start + entry["data_offsets"][0]
-            tensors[name] = StoredTensor(name, file, offset, _DTYPE_OF_CODE[entry["dtype"]], shape)
-        return tensors, metadata
+        return described_tensors(header, file, data_start), metadata
+
+
+def described_tensors(
+    header: Mapping[str, Any], file: FileVersion, data_start: int = 0
+) -> dict[str, StoredTensor]:
+    tensors = {}
+    for name, entry in header.items():
+        dtype, shape = _DTYPE_OF_CODE.get(entry["dtype"]), tuple(entry["shape"])
+        limits.check_tensor(name, shape)
+        if dtype == torch.float4_e2m1fn_x2 and shape and shape[-1] % 2 == 0:
+            shape = (*shape[:-1], shape[-1] // 2)  # the file counts elements, and torch pairs
+        elif dtype in (None, torch.float4_e2m1fn_x2):
+            raise MXFP4Error(
+                f"{name} is {entry['dtype']} of shape {list(shape)}, which PyTorch cannot hold"
+            )
+        offset = data_start + entry["data_offsets"][0]
+        tensors[name] = StoredTensor(name, file, offset, _DTYPE_OF_CODE[entry["dtype"]], shape)
+    return tensors
 
 
 def _header_text(path: Path) -> bytes:
     with path.open("rb") as file:
         start = file.read(len(_LFS_SIGNATURE))
         refuse_lfs_pointer(start)
-        if len(start) <= _LENGTH_BYTES:
+        if len(start) <= LENGTH_BYTES:
             raise MXFP4Error(f"truncated at {len(start)} bytes; download it again")
-        if start[_LENGTH_BYTES:][:1] != b"{" and start.startswith((b"PK", b"\x80")):
+        if start[LENGTH_BYTES:][:1] != b"{" and start.startswith((b"PK", b"\x80")):
             raise MXFP4Error("this is a pickle, which is never loaded; save it as safetensors")
-        length = int.from_bytes(start[:_LENGTH_BYTES], "little")
+        length = int.from_bytes(start[:LENGTH_BYTES], "little")
         if length > limits.JSON_BYTES:
             raise MXFP4Error(
                 f"oversized header ({length:,} bytes, over the limit of {limits.JSON_BYTES:,}); "
                 "the file is damaged or is not safetensors"
             )
-        file.seek(_LENGTH_BYTES)
+        file.seek(LENGTH_BYTES)
         text = file.read(length)
     if len(text) < length:
         raise MXFP4Error(f"truncated inside its header of {length:,} bytes; download it again")
     return text
-
-
-class TensorFileWriter:
-    """A file whose tensors are declared first and then filled, each from its first row down."""
-
-    def __init__(self, path: Path, specs: Mapping[str, TensorSpec]) -> None:
-        self.path = path
-        header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-        self._unwritten: dict[str, range] = {}
-        position = 0
-        # Widest elements first, so that every tensor is aligned without padding.
-        for name in sorted(specs, key=lambda name: -specs[name].dtype.itemsize):
-            dtype, shape = specs[name]
-            if dtype == torch.float4_e2m1fn_x2:
-                shape = (*shape[:-1], shape[-1] * 2)
-            span = self._unwritten[name] = range(position, position + specs[name].nbytes)
-            offsets = [span.start, span.stop]
-            header[name] = {"dtype": _CODE_OF_DTYPE[dtype], "shape": shape, "data_offsets": offsets}
-            position = span.stop
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % _LENGTH_BYTES)
-        self._data_start = path.write_bytes(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
-
-    def append(self, name: str, rows: torch.Tensor) -> None:
-        raw = rows.cpu().contiguous().view(-1).view(torch.uint8).numpy()
-        span = self._unwritten[name]
-        if len(raw) > len(span):
-            raise RuntimeError(f"{name} was given more bytes than it declared")
-        with self.path.open("r+b") as file:
-            file.seek(self._data_start + span.start)
-            file.write(raw.data)
-        self._unwritten[name] = span[len(raw) :]
-
-    def check_complete(self) -> None:
-        if unfinished := [name for name, span in self._unwritten.items() if span]:
-            raise RuntimeError(f"{unfinished[0]} was declared but not written in full")

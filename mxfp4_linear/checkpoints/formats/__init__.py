@@ -1,6 +1,5 @@
 """The `quantization_config` of each tool that writes MXFP4 checkpoints."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 from mxfp4_linear.checkpoints.formats import (
     auto_round,
     compressed_tensors,
+    diffusers,
+    gpt_oss,
     labs,
     modelopt,
     own,
@@ -24,6 +25,7 @@ from mxfp4_linear.errors import MXFP4Error, naming
 
 __all__ = [
     "READERS",
+    "SPECIAL_WRITERS",
     "WRITERS",
     "Quantization",
     "Rotation",
@@ -37,10 +39,19 @@ __all__ = [
 READERS: dict[str, Callable[[Mapping[str, Any]], Quantization]] = {
     **{tool.NAME: tool.read for tool in (quark, compressed_tensors, torchao, auto_round, modelopt)},
     own.NAME: own.read,
-    labs.GPT_OSS: labs.read_gpt_oss,
+    gpt_oss.METHOD: gpt_oss.read,
     **dict.fromkeys(labs.FP8_METHODS, labs.read_fp8),
 }
 WRITERS = {tool.NAME: tool for tool in (quark, compressed_tensors, own)}
+# Those that serve one kind of model.
+SPECIAL_WRITERS = {tool.NAME: tool for tool in (gpt_oss, diffusers)}
+# How a config without a `quant_method` shows its tool.
+_TOOL_OF_KEY = {
+    "load_in_4bit": "bitsandbytes",
+    "load_in_8bit": "bitsandbytes",
+    "mode": "MLX",
+    "bits": "MLX",
+}
 
 
 def read_quantization(config: Mapping[str, Any]) -> Quantization:
@@ -48,11 +59,9 @@ def read_quantization(config: Mapping[str, Any]) -> Quantization:
     with _reading_config():
         method = config.get("quant_method")
         if method not in READERS:
-            kind = " (NVFP4)" if "nvfp4" in json.dumps(config, default=str).lower() else ""
-            raise MXFP4Error(
-                f"quant_method {method!r}{kind} cannot be read; those that can are "
-                + ", ".join(READERS)
-            )
+            tool = next((tool for key, tool in _TOOL_OF_KEY.items() if key in config), None)
+            named = f"the format of {tool}" if tool and not method else f"quant_method {method!r}"
+            raise MXFP4Error(f"{named} cannot be read; those that can are " + ", ".join(READERS))
         return READERS[method](config)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mxfp4_linear.checkpoints.encodings import fp8, integer
+from mxfp4_linear.checkpoints.encodings import fp8, integer, nvfp4
 from mxfp4_linear.checkpoints.encodings.scales import block_size
 from mxfp4_linear.checkpoints.formats import rotation
 from mxfp4_linear.checkpoints.formats.description import (
@@ -108,7 +108,7 @@ def _setting(group: Mapping[str, Any]) -> Setting:
         return Setting(label, block=block_size(block))
     if not _is_mxfp4(weights):
         raise MXFP4Error(
-            f"the weights are {_describe(weights)}; only MXFP4, FP8, INT4 and INT8 can be read"
+            f"the weights are {_describe(weights)}; only MXFP4, NVFP4, FP8 and INT4/8 can be read"
         )
     if inputs is None:
         return Setting(W4A16.name)
@@ -125,6 +125,8 @@ def _setting(group: Mapping[str, Any]) -> Setting:
 def _other_encoding(weights: Mapping[str, Any]) -> str | None:
     if _is_fp8(weights):
         return fp8.Fp8.label
+    if _is_float(weights, 4) and weights.get("group_size") == nvfp4.GROUP_SIZE:
+        return nvfp4.Nvfp4.label
     label = f"{weights.get('type')}{weights.get('num_bits')}"
     return label if label in integer.BITS_OF_LABEL else None
 

@@ -1,9 +1,9 @@
-"""The formats in which labs release their models: gpt-oss's, and FP8 in its several spellings."""
+"""FP8 in the several spellings in which labs release their models, some with MXFP4 experts."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from mxfp4_linear.checkpoints.encodings import fp8
+from mxfp4_linear.checkpoints.encodings import fp8, nvfp4
 from mxfp4_linear.checkpoints.encodings.scales import block_size
 from mxfp4_linear.checkpoints.formats.description import (
     EXPERTS,
@@ -13,21 +13,37 @@ from mxfp4_linear.checkpoints.formats.description import (
     Setting,
 )
 from mxfp4_linear.errors import MXFP4Error
-from mxfp4_linear.operation import W4A16
+from mxfp4_linear.format import BLOCK_SIZE
 
-GPT_OSS = "mxfp4"
 FP8_METHODS = ("fp8", "fbgemm_fp8", "mxfp8")
-
-
-def read_gpt_oss(config: Mapping[str, Any]) -> Quantization:
-    return Quantization(GPT_OSS, [(EXPERTS, Setting(W4A16.name)), ("*", None)])
+# The key by which a release gives its routed experts' precision, the first deciding. Kimi K3 needs
+# none, since its config is compressed-tensors'.
+EXPERTS_KEYS = (
+    "moe_quant_algo",  # NVIDIA's releases of DeepSeek-V4
+    "routed_experts_quant_method",  # Ling
+    "store_dtype",  # MiMo and Step
+    "expert_dtype",  # DeepSeek-V4
+)
+# MXFP4 experts take FP8 inputs, like the checkpoint's other layers.
+_SETTING_OF_EXPERTS = {
+    "fp4": FP8_BY_GROUP,
+    "mxfp4": FP8_BY_GROUP,
+    "nvfp4": Setting(nvfp4.Nvfp4.label),
+    "fp8": None,
+}
 
 
 def read_fp8(config: Mapping[str, Any]) -> Quantization:
-    """DeepSeek-V4 has MXFP4 experts in such a checkpoint, whose inputs are FP8 like all others."""
-    experts = config.get("expert_dtype")
-    if experts not in (None, "fp8", "fp4", "mxfp4"):
-        raise MXFP4Error(f"expert_dtype is {experts!r}; only fp4 and fp8 can be read")
-    rules: list[Rule] = [(EXPERTS, FP8_BY_GROUP)] if experts in ("fp4", "mxfp4") else []
+    rules: list[Rule] = []
+    if key := next(filter(config.get, EXPERTS_KEYS), None):
+        if (stated := str(config[key]).lower()) not in _SETTING_OF_EXPERTS:
+            known = ", ".join(_SETTING_OF_EXPERTS)
+            raise MXFP4Error(f"{key} is {config[key]!r}; only {known} can be read")
+        experts, group = _SETTING_OF_EXPERTS[stated], config.get("routed_experts_group_size")
+        if experts is FP8_BY_GROUP and group not in (None, BLOCK_SIZE):
+            raise MXFP4Error(
+                f"the experts are in groups of {group}, and MXFP4's are of {BLOCK_SIZE}"
+            )
+        rules += [(EXPERTS, experts)] if experts else []
     setting = Setting(fp8.Fp8.label, block=block_size(config.get("weight_block_size")))
     return Quantization(config["quant_method"], [*rules, ("*", setting)])

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mxfp4_linear.checkpoints.encodings import fp8
+from mxfp4_linear.checkpoints.encodings import fp8, nvfp4
 from mxfp4_linear.checkpoints.formats.description import (
     KV_CACHE_NOTE,
     Quantization,
@@ -23,6 +23,7 @@ _SETTING_OF_ALGORITHM = {
     "W4A8_MXFP4_FP8": Setting(W4A8.name, static=None, note=_UNCALIBRATED_NOTE),
     "W4A16_MXFP4": Setting(W4A16.name),
     **dict.fromkeys(("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"), Setting(fp8.Fp8.label)),
+    **dict.fromkeys(("NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8"), Setting(nvfp4.Nvfp4.label)),
     "MXFP8": Setting(fp8.Fp8.label, block=fp8.MX_BLOCK),
 }
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from mxfp4_linear.checkpoints.formats import quark
+from mxfp4_linear.checkpoints.formats import diffusers, quark
 from mxfp4_linear.checkpoints.formats.description import Contents, Quantization
 
 NAME = "mxfp4_linear"
@@ -18,6 +18,8 @@ MATRIX, MATRIX_DTYPE, INPUT_SCALE_SHAPE = quark.MATRIX, quark.MATRIX_DTYPE, quar
 
 
 def read(config: Mapping[str, Any]) -> Quantization:
+    if "layers" in config:
+        return diffusers.read(config)
     return replace(quark.read(config), format_name=NAME)
 
 

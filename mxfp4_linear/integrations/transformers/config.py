@@ -82,11 +82,18 @@ class MXFP4Config(LoadingConfig):
         options = {key: value for key, value in config_dict.items() if key != "quant_method"}
         return super().from_dict(options, return_unused_kwargs, **kwargs)
 
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe.of(self.scheme, self.ignore, self.scheme_for, self.rotate)
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self._calibration is not None
+
     def defer_layers(self, skeleton: Skeleton, checkpoint: Checkpoint | None) -> None:
         """Layers that `checkpoint` does not hold as they are load in float and are swapped then."""
         model, calibration = skeleton.model, self._calibration
-        recipe = Recipe.of(self.scheme, self.ignore, self.scheme_for, self.rotate)
-        operations, _ = recipe.resolve(scan(model))
+        operations, _ = self.recipe.resolve(scan(model))
         layers = {}
         # Calibration runs the whole float model.
         for layer in Source(checkpoint).layers.values() if checkpoint and not calibration else ():

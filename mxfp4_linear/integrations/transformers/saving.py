@@ -11,6 +11,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
 from mxfp4_linear.checkpoints import smoothing_record
+from mxfp4_linear.checkpoints.files.shards import by_tensor
 from mxfp4_linear.checkpoints.files.update import staged_update
 from mxfp4_linear.checkpoints.formats import compressed_tensors
 from mxfp4_linear.checkpoints.reader import LayerTensors
@@ -181,7 +182,10 @@ def _tensors(output: Output, layers: dict[str, LayerTensors]) -> Tensors:
     for name, layer in layers.items():
         tensors |= output.weight_tensors(name, layer.packed, layer.scales)
         tensors |= output.other_tensors(name, layer.bias, layer.input_scale)
-    return tensors
+    return {
+        name: tensors.pop(name) if items == [name] else torch.stack(list(map(tensors.pop, items)))
+        for name, items in by_tensor(tensors).items()
+    }
 
 
 def _stored_layers(model: Any, layers: dict[str, LayerTensors]) -> dict[str, Rows]:

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 import transformers
 from safetensors import safe_open
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import is_accelerate_available
 
 from mxfp4_linear.checkpoints.files.checkpoint import CONFIG_FILE, Checkpoint, Location, read_json
 from mxfp4_linear.checkpoints.files.destination import write_json
+from mxfp4_linear.checkpoints.files.hub import HUB_OPTIONS
 from mxfp4_linear.checkpoints.float_layer import check_finite
 from mxfp4_linear.checkpoints.reader import QuantizedCheckpoint
 from mxfp4_linear.device import working_device
@@ -28,6 +30,11 @@ from mxfp4_linear.recipe.selection import default_skip_reason
 
 # These can name code on the hub, for Transformers to fetch and run.
 _CODE_KEYS = ("auto_map", "attn_implementation", "experts_implementation")
+_OWN_ARGUMENTS = (
+    *("config", "state_dict", "quantization_config", "subfolder", "variant", "gguf_file"),
+    *("ignore_mismatched_sizes", "output_loading_info", "trust_remote_code"),
+)
+NO_WEIGHTS = torch.device("meta")  # for `build_model`, to check the model without reading any
 
 
 def load_model(
@@ -37,15 +44,25 @@ def load_model(
     *,
     scheme: str | None = None,
     revision: str | None = None,
+    **options: Any,
 ) -> Any:
     """Load an MXFP4 checkpoint from a folder, or from a hub name at a branch, tag or commit.
 
     `device` may be "auto", to spread the model over the GPUs. `dtype`, which is that of activations
-    and unquantized weights, and `scheme` default to the checkpoint's.
+    and unquantized weights, and `scheme` default to the checkpoint's. Further arguments go to
+    `from_pretrained`.
     """
     scheme = None if scheme is None else checked_scheme(scheme)
-    opened = Checkpoint.open(checkpoint, revision)
-    opened.refuse_adapter("use from_pretrained, which loads it too, or move it away")
+    for name in filter(options.get, _OWN_ARGUMENTS):
+        raise MXFP4Error(f"load_model takes no {name}=; for that, use from_pretrained")
+    options = {name: value for name, value in options.items() if name not in _OWN_ARGUMENTS}
+    hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
+    opened = Checkpoint.open(checkpoint, revision, **hub)
+    if opened.has_adapter:
+        raise MXFP4Error(
+            f"{opened.folder}: the adapter beside the weights would be dropped; use "
+            "from_pretrained, which loads it too, or move it away"
+        )
     stored = QuantizedCheckpoint.require(opened)
     config = StoredConfig(opened.quantization_config)
     config.scheme = scheme or config.scheme
@@ -58,7 +75,7 @@ def load_model(
         ]:
             raise MXFP4Error(f"the model in {CONFIG_FILE} has no place for {summarize(unplaced)}")
 
-    model = build_model(opened, device, dtype, defer)
+    model = build_model(opened, device, options.pop("torch_dtype", dtype), defer, **options)
     model.config.quantization_config = model.hf_quantizer.quantization_config = config
     return model
 
@@ -68,14 +85,19 @@ def build_model(
     device: torch.device | str,
     dtype: torch.dtype | None,
     defer: Callable[[Skeleton], None],
+    **options: Any,
 ) -> Any:
     """Have Transformers load the model, all but the layers that `defer` takes over."""
     if dtype not in (None, *FLOAT_DTYPES):
         raise MXFP4Error(f"dtype is {dtype!r}; use torch.bfloat16, torch.float16 or torch.float32")
-    device = device if device == "auto" else working_device(device)
+    is_empty = device is NO_WEIGHTS
+    device = device if device == "auto" or is_empty else working_device(device)
     # A device map needs Accelerate. Without it, the model loads on the CPU and then moves.
     is_mapped = device == "auto" or (str(device) != "cpu" and is_accelerate_available())
     config = model_config(checkpoint)
+    for name in [name for name in options if name in vars(config)]:
+        setattr(config, name, options.pop(name))  # given a config, `from_pretrained` would not
+    options = {"use_kernels": False, "device_map": device if is_mapped else None} | options
 
     class Config(LoadingConfig):
         def defer_layers(self, skeleton: Skeleton, checkpoint: Checkpoint | None) -> None:
@@ -83,19 +105,27 @@ def build_model(
 
     with ExitStack() as stack, naming(str(checkpoint.folder)):
         # Given the tensors, Transformers opens no file itself, so it meets no pickle and no code.
-        paths = {tensor.path for tensor in checkpoint.tensors.values()}
+        paths = {t.path for t in checkpoint.tensors.values() if not is_empty}
         files = {path: stack.enter_context(safe_open(path, framework="pt")) for path in paths}
+        held = {(path, name) for path, file in files.items() for name in file.keys()}  # noqa: SIM118
+        state = {  # an adapter's file has other names
+            name: files[t.path].get_slice(name)
+            if (t.path, name) in held
+            else torch.empty(t.shape, dtype=t.dtype, device=device)
+            if is_empty
+            else t.read()
+            for name, t in checkpoint.tensors.items()
+        }
         try:
             model, outcome = _model_class(config).from_pretrained(
                 None,
                 config=config,
-                state_dict={n: files[t.path].get_slice(n) for n, t in checkpoint.tensors.items()},
+                state_dict=state,
                 quantization_config=Config(),
                 dtype=dtype or _stored_dtype(config, checkpoint),
-                device_map=device if is_mapped else None,
-                use_kernels=False,
                 ignore_mismatched_sizes=True,  # so as to name them below
                 output_loading_info=True,
+                **options,
             )
         except (MXFP4Error, MemoryError, torch.OutOfMemoryError, Warning):
             raise
@@ -107,7 +137,7 @@ def build_model(
     model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
     if model.can_generate():
         model.generation_config = _generation_config(checkpoint)
-    return model if is_mapped else model.to(device)
+    return model if options["device_map"] else model.to(device)
 
 
 def model_config(checkpoint: Checkpoint) -> Any:
@@ -123,6 +153,16 @@ def model_config(checkpoint: Checkpoint) -> Any:
             return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # each model checks its config with errors of its own
             raise MXFP4Error(f"Transformers rejects it: {' '.join(str(error).split())}") from error
+
+
+def float_tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    """What a float checkpoint of this model holds, empty. None, if Transformers lacks the model."""
+    if checkpoint.config.get("model_type") not in transformers.CONFIG_MAPPING:
+        return {}
+    config = model_config(checkpoint)
+    with torch.device("meta"):
+        model = _model_class(config)(config)
+    return revert_weight_conversion(model, model.state_dict())
 
 
 def check_causal(checkpoint: Checkpoint) -> None:

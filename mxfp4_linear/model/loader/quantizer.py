@@ -1,6 +1,7 @@
 """The quantizer that Transformers runs whenever we fill some of a model's layers."""
 
 import copy
+import enum
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,25 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from mxfp4_linear.checkpoints.files.checkpoint import Checkpoint
 from mxfp4_linear.checkpoints.formats import own, read_quantization
 from mxfp4_linear.checkpoints.reader import QuantizedCheckpoint
+from mxfp4_linear.checkpoints.smoothing_record import RECORD
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.model.fused_mlp import fuse_gated_mlps
 from mxfp4_linear.model.grouping import group_experts
 from mxfp4_linear.model.loader.filling import defer_quantized
 from mxfp4_linear.model.loader.skeleton import Skeleton
+from mxfp4_linear.model.restore import restore_float_layers
 from mxfp4_linear.operation import DEFAULT_SCHEME, SCHEMES
+
+
+class Method(enum.StrEnum):
+    """diffusers reads a method's `value`."""
+
+    MXFP4_LINEAR = enum.auto()
 
 
 class LoadingConfig(QuantizationConfigMixin):
     def __init__(self) -> None:
-        self.quant_method = own.NAME  # type: ignore[assignment]
+        self.quant_method = Method.MXFP4_LINEAR  # type: ignore[assignment]
 
     def defer_layers(self, skeleton: Skeleton, checkpoint: Checkpoint | None) -> None:
         """Say which layers we fill, and from where."""
@@ -84,6 +93,11 @@ class MXFP4Quantizer(HfQuantizer):
         fuse_gated_mlps(model)
         # The flag would forbid .half() and .float(), which these layers take like any other.
         del model.is_quantized
+
+    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
+        restore_float_layers(model)
+        vars(model.config).pop(RECORD, None)
+        return model if dtype in (None, model.config.dtype) else model.to(dtype)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
         return self.state, {}
