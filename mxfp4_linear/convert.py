@@ -27,18 +27,19 @@ from mxfp4_linear.checkpoints.files.destination import (
 from mxfp4_linear.checkpoints.files.hub import Location, local_path
 from mxfp4_linear.checkpoints.files.shards import SHARD_BYTES, ShardWriter
 from mxfp4_linear.checkpoints.files.side_files import copy_side_files
-from mxfp4_linear.checkpoints.formats import diffusers, gpt_oss
+from mxfp4_linear.checkpoints.formats import WRITERS, diffusers, gpt_oss
 from mxfp4_linear.checkpoints.source import Source
 from mxfp4_linear.checkpoints.streaming import Progress, Writing
 from mxfp4_linear.checkpoints.writer import Output, check_format
 from mxfp4_linear.device import working_device
 from mxfp4_linear.errors import MXFP4Error
-from mxfp4_linear.operation import DEFAULT_SCHEME, W4A16
+from mxfp4_linear.operation import DEFAULT_SCHEME, FP8, W4A16
 from mxfp4_linear.recipe.architectures import EXPERT_NAME, experts_form
 from mxfp4_linear.recipe.recipe import Recipe
 from mxfp4_linear.recipe.selection import Reasons
 
-HighPrecision = Callable[[ConversionPlan, torch.device], Reasons]  # more layers to leave in float
+# Gives further layers "fp8", or a reason to leave them in float.
+HighPrecision = Callable[[ConversionPlan, torch.device], Reasons]
 Calibrator = Callable[[ConversionPlan, torch.device], Iterable[Calibrated]]
 
 
@@ -60,9 +61,8 @@ class Report:
     @property
     def lossy(self) -> dict[str, int]:
         """How many layers the source held in each quantized format, and lose that here."""
-        others = (
-            each for name, each in self.plan.source.layers.items() if name not in self.plan.kept
-        )
+        kept = self.plan.kept.keys() | self.plan.kept_fp8
+        others = (each for name, each in self.plan.source.layers.items() if name not in kept)
         return Counter(
             each.encoding.label for each in others if each.encoding and each.encoding.label
         )
@@ -103,7 +103,7 @@ def convert(
     is_rewrite = bool(format_name and merged.packed and is_unspecified) and not (
         has_adapter or calibrator or high_precision
     )
-    floats: Reasons = dict.fromkeys(merged.layers if is_rewrite else (), "not MXFP4 in the source")
+    floats: Reasons = _as_they_are(merged, format_name) if is_rewrite else {}
     if checkpoint.is_diffusers:
         if format_name or calibrator or high_precision:
             raise MXFP4Error("a diffusers model takes no --format, --bits or calibration")
@@ -116,7 +116,7 @@ def convert(
         recipe = recipe._replace(scheme=W4A16.name)
     planned = partial(ConversionPlan, merged, recipe, format_name, keeps_schemes=scheme is None)
     plan = planned(floats)
-    if not (plan.quantized or is_rewrite or has_adapter):
+    if not (plan.quantized or plan.fp8 or is_rewrite or has_adapter):
         plan.refuse_as_idle()
     carried, left_out = checkpoint.sort_other_files()
     metadata = provenance.source_metadata(checkpoint)
@@ -153,6 +153,7 @@ def convert(
         report.errors, report.calibrated = writing.errors, list(writing.errors)
         writing.keep_float_tensors()
         writing.keep_packed_layers()
+        writing.write_fp8_layers()
         writing.round_remaining_layers()
         shards.check_complete()
         if writing.factors:
@@ -163,6 +164,13 @@ def convert(
         (folder / MODEL_CARD).write_text(card, encoding="utf-8")
         checkpoint.check_unchanged()
     return report
+
+
+def _as_they_are(source: Source, format_name: str | None) -> Reasons:
+    return {
+        name: FP8.name if layer.as_fp8 and format_name in WRITERS else "not MXFP4 in the source"
+        for name, layer in source.layers.items()
+    }
 
 
 def _is_gpt_oss_to_restore(source: Source, has_adapter: bool) -> bool:

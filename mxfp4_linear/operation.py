@@ -63,7 +63,7 @@ class Scheme:
         return self.name
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return scheme_named, (self.name,)
+        return precision_named, (self.name,)
 
 
 W4A4 = Scheme("w4a4", "rounds activations to MXFP4", 4, "round_activations", "block")
@@ -72,12 +72,18 @@ W4A16 = Scheme("w4a16", "leaves activations as they are", 16)
 
 SCHEMES = {scheme.name: scheme for scheme in (W4A4, W4A8, W4A16)}
 DEFAULT_SCHEME = W4A8.name
+# For the few layers that lose too much in MXFP4, so that it is none of `SCHEMES`.
+FP8 = Scheme("fp8", "holds weights in FP8 too, by row", 8, "round_tokens", "token")
 
 
-def scheme_named(name: str) -> Scheme:
-    if not isinstance(name, str) or name not in SCHEMES:
-        raise MXFP4Error(f"unknown scheme {name!r}; use {' or '.join(map(repr, SCHEMES))}")
-    return SCHEMES[name]
+def scheme_named(name: str, known: Mapping[str, Scheme] = SCHEMES) -> Scheme:
+    if not isinstance(name, str) or name not in known:
+        raise MXFP4Error(f"unknown scheme {name!r}; use {' or '.join(map(repr, known))}")
+    return known[name]
+
+
+def precision_named(name: str) -> Scheme:
+    return scheme_named(name, SCHEMES | {FP8.name: FP8})
 
 
 def checked_scheme(name: str) -> str:

@@ -82,10 +82,10 @@ def quantize_model(
     asked = options.if_asked(calibrate)
     if is_linear(model):
         raise MXFP4Error("a bare layer cannot be swapped in place; use MXFP4Linear.from_linear")
-    operations, skipped = recipe.resolve(scan(model), splits_groups=True)
-    report = SwapReport(list(operations), skipped)
+    operations, fp8, skipped = recipe.resolve(scan(model), splits_groups=True)
+    report = SwapReport([*operations, *fp8], skipped)
     is_idle = not operations and selection.ALREADY_QUANTIZED not in skipped.values()
     if is_idle or not _EXPECTED.issuperset(skipped.values()):
         warnings.warn(str(report), stacklevel=2)  # first, since a filter may make it an error
-    swap_layers(model, operations, asked.fit(model, operations) if asked else None)
+    swap_layers(model, operations | fp8, asked.fit(model, operations) if asked else None)
     return report

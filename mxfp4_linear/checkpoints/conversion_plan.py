@@ -9,11 +9,13 @@ from mxfp4_linear.checkpoints.files.checkpoint import text_config
 from mxfp4_linear.checkpoints.files.tensor_files import TensorSpec
 from mxfp4_linear.checkpoints.float_layer import FloatLayer
 from mxfp4_linear.checkpoints.formats import compressed_tensors, gpt_oss
+from mxfp4_linear.checkpoints.formats.description import FP8_BY_BLOCK, FP8_BY_ROW, Setting
 from mxfp4_linear.checkpoints.source import Source
 from mxfp4_linear.checkpoints.writer import Output
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import BLOCK_SIZE
-from mxfp4_linear.operation import Operation, scheme_named
+from mxfp4_linear.intmath import ceil_div
+from mxfp4_linear.operation import FP8, Operation, scheme_named
 from mxfp4_linear.recipe.architectures import (
     EXPERT_NAME,
     block_of_stack,
@@ -23,7 +25,7 @@ from mxfp4_linear.recipe.architectures import (
 )
 from mxfp4_linear.recipe.names import NamePatterns, group_by_value, summarize
 from mxfp4_linear.recipe.recipe import Layers, Recipe
-from mxfp4_linear.recipe.selection import default_reasons, is_head
+from mxfp4_linear.recipe.selection import default_reasons, fused_groups, is_head
 
 UNKNOWN_EXPERTS = "experts stacked in a form that engines do not load as MXFP4"
 QUARK_ONLY = "engines load these experts as MXFP4 only with --format quark or gpt-oss"
@@ -35,9 +37,10 @@ _STALE_KEYS = (
 
 
 class ConversionPlan:
-    """Each layer is `quantized`, `kept` as the MXFP4 that it is, or `skipped` for a reason.
+    """Each layer is `quantized`, `kept` as the MXFP4 that it is, `fp8`, or `skipped` for a reason.
 
-    A skipped layer is `decoded` if it is quantized or has an adapter, and else `copied`.
+    An FP8 layer is in `kept_fp8` if its bytes stay. A skipped layer is `decoded` if it is quantized
+    or has an adapter, and else `copied`.
     """
 
     def __init__(
@@ -48,7 +51,7 @@ class ConversionPlan:
         high_precision: Mapping[str, str] | None = None,
         keeps_schemes: bool = False,
     ) -> None:
-        """`high_precision` has further layers to skip, with reasons.
+        """`high_precision` gives further layers "fp8", or a reason to skip them.
 
         With `keeps_schemes`, a layer that is MXFP4 takes the recipe's scheme only by a pattern.
         """
@@ -60,19 +63,27 @@ class ConversionPlan:
         reasons = (
             default_reasons(layers, checkpoint.text_config.get("model_type")) if is_served else {}
         )
-        reasons = self._unwritable(format_name) | reasons | dict(high_precision or {})
+        asked = high_precision or {}
+        floats_asked = {name: why for name, why in asked.items() if why != FP8.name}
+        reasons = self._unwritable(format_name) | reasons | floats_asked
         widths = {name: layer.shape[1] for name, layer in layers.items()}
-        operations, skipped = recipe.resolve(Layers(widths, reasons, is_served))
+        operations, named_fp8, skipped = recipe.resolve(Layers(widths, reasons, is_served))
+        self.fp8 = {n: layers[n] for n in layers if n in named_fp8 or asked.get(n) == FP8.name}
+        for name in self.fp8.keys() & self.kept:
+            raise MXFP4Error(f"{name} is MXFP4 already, so it would gain nothing in FP8")
+        operations = {name: each for name, each in operations.items() if name not in self.fp8}
         self.quantized = {name: layers[name] for name in operations if name not in self.kept}
-        floats = source.layers.keys() - self.kept
+        floats = source.layers.keys() - self.kept - self.fp8.keys()
         self.skipped = {name: why for name, why in skipped.items() if name in floats}
         if not (self.quantized or self.kept):
             self.refuse_as_idle()
         self.decoded = [source.layers[n] for n in self.skipped if source.layers[n].encoding]
         self.rewritten = [*self.quantized.values(), *self.kept.values(), *self.decoded]
+        self.rewritten += self.fp8.values()
 
         named = NamePatterns((pattern for pattern, _ in recipe.scheme_for), loose=True)
-        was_mxfp4 = {n: each for n, each in source.stored_mxfp4.items() if n not in self.skipped}
+        mxfp4 = self.quantized | self.kept
+        was_mxfp4 = {name: each for name, each in source.stored_mxfp4.items() if name in mxfp4}
         for name, stored in was_mxfp4.items():  # its bytes, or its neighbours', fix its rotation
             keeps = name not in operations or (keeps_schemes and not named.matches(name))
             scheme = (
@@ -90,8 +101,10 @@ class ConversionPlan:
         used = {scale.name for scale in kept_scales if scale}
         self.dropped = [name for name in source.runtime_scales() if name not in used]
         self._copy_the_rest()
-        ordered = {name: operations[name] for name in (*self.quantized, *self.kept)}
-        self.output = Output(ordered, self.skipped, checkpoint.config, format_name)
+        ordered = {name: operations[name] for name in mxfp4}
+        self.kept_fp8 = self._fp8_to_keep(format_name, ordered)
+        forms = dict.fromkeys(self.fp8, FP8_BY_ROW) | self.kept_fp8
+        self.output = Output(ordered, self.skipped, checkpoint.config, format_name, forms)
 
     def refuse_as_idle(self) -> NoReturn:
         reasons = dict.fromkeys(self.kept, "already quantized to MXFP4") | self.skipped
@@ -108,7 +121,7 @@ class ConversionPlan:
         return is_conv1d_weight(layer.name, self.source.checkpoint.text_config)
 
     def operation(self, name: str) -> Operation:
-        return self.output.operations[name]
+        return Operation(FP8) if name in self.fp8 else self.output.operations[name]
 
     def specs(self) -> dict[str, TensorSpec]:
         specs = {name: tensor.spec for name, tensor in self.copied.items()}
@@ -116,10 +129,15 @@ class ConversionPlan:
             specs[f"{layer.name}.weight"] = TensorSpec(
                 layer.float_dtype, layer.shape[:: -1 if self.is_written_transposed(layer) else 1]
             )
-        for name, layer in (self.quantized | self.kept).items():
+        for name, layer in (self.quantized | self.kept | self.fp8).items():
             n, k = layer.shape
-            packed = torch.empty(n, k // 2, dtype=torch.uint8, device="meta")
-            scales = torch.empty(n, k // BLOCK_SIZE, dtype=torch.uint8, device="meta")
+            if form := self.output.fp8.get(name):
+                rows, columns = form.block or (1, k)
+                packed = torch.empty(n, k, dtype=torch.uint8, device="meta")
+                scales = packed.new_empty(ceil_div(n, rows), ceil_div(k, columns)).float()
+            else:
+                packed = torch.empty(n, k // 2, dtype=torch.uint8, device="meta")
+                scales = packed.new_empty(n, k // BLOCK_SIZE)
             bias = self.expert_biases.get(name)
             tensors = self.output.weight_tensors(name, packed, scales)
             tensors |= self.output.other_tensors(
@@ -135,6 +153,29 @@ class ConversionPlan:
         for part in (config, text_config(config)) if any(map(is_head, self.quantized)) else ():
             part["tie_word_embeddings"] = False
         return config | {"quantization_config": self.output.config()}
+
+    def _fp8_to_keep(
+        self, format_name: str | None, operations: Mapping[str, Operation]
+    ) -> dict[str, Setting]:
+        """The FP8 layers whose bytes the output can hold. Engines give a fused group one form."""
+        holds_blocks = format_name == compressed_tensors.NAME or not (
+            format_name
+            or experts_form(self.source.checkpoint.text_config).interleaved
+            or any(each.rotate or each.static_scale for each in operations.values())
+        )
+
+        def form_of(name: str) -> Setting | None:
+            if not (stored := self.fp8[name].as_fp8) or not stored.is_e4m3:
+                return None
+            is_by_block = holds_blocks and stored.scales.block == FP8_BY_BLOCK.block
+            return FP8_BY_ROW if stored.is_by_row else FP8_BY_BLOCK if is_by_block else None
+
+        kept: dict[str, Setting] = {}
+        for members in fused_groups(self.fp8).values():
+            forms = {name: form_of(name) for name in members}
+            shared = FP8_BY_BLOCK if set(forms.values()) == {FP8_BY_BLOCK} else FP8_BY_ROW
+            kept |= {name: shared for name in members if forms[name] == shared}
+        return kept
 
     def _unwritable(self, format_name: str | None) -> dict[str, str]:
         experts = list(filter(EXPERT_NAME.fullmatch, self.source.layers))

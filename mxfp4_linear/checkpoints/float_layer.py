@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from mxfp4_linear.checkpoints.encodings import Encoding
+from mxfp4_linear.checkpoints.encodings.fp8 import Fp8
 from mxfp4_linear.checkpoints.files.tensor_files import StoredTensor, row_ranges
 from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.format import FLOAT_DTYPES
@@ -37,6 +38,12 @@ class FloatLayer:
     def float_dtype(self) -> torch.dtype:
         """In which it is written if it is left in float."""
         return self.stored.dtype if self.stored.dtype in FLOAT_DTYPES else torch.bfloat16
+
+    @property
+    def as_fp8(self) -> Fp8 | None:
+        """Its encoding, if those FP8 bytes are all of this layer and nothing else."""
+        is_plain = not self.transposed and self.outputs is None
+        return self.encoding if is_plain and isinstance(self.encoding, Fp8) else None
 
     def rows(self, start: int, stop: int, device: torch.device | str) -> torch.Tensor:
         """Return these rows, checked to be finite."""

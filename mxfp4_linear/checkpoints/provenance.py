@@ -89,14 +89,16 @@ def model_card(
 
 def _description(source: str, output: Output, recipe: dict[str, Any]) -> str:
     rows = {
-        "Scheme": ", ".join(sorted({each.scheme.name for each in output.operations.values()})),
+        "Scheme": ", ".join(sorted(set(output.precisions.values()))),
         "Rounding": "calibrated"
         if recipe.get("calibration")
         else "as in the source"
         if recipe.get("rewritten")
         else "round-to-nearest",
         "Format": output.format_name,
-        "Layers": f"{len(output.operations)} in MXFP4, {len(output.skipped)} in float",
+        "Layers": f"{len(output.operations)} in MXFP4, "
+        + f"{len(output.fp8)} in FP8, " * bool(output.fp8)
+        + f"{len(output.skipped)} in float",
     }
     uses = (
         [("python", "diffusers")]

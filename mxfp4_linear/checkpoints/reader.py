@@ -1,6 +1,7 @@
 """The quantized layers of a checkpoint. Tensors say what a layer is, and the config how it runs."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,13 +36,16 @@ from mxfp4_linear.checkpoints.members import (
     members_by_layer,
 )
 from mxfp4_linear.errors import MXFP4Error, naming
-from mxfp4_linear.format import BLOCK_SIZE, FLOAT_DTYPES
-from mxfp4_linear.operation import SCHEMES
+from mxfp4_linear.format import BLOCK_SIZE, FLOAT_DTYPES, quantize, quantize_tokens
+from mxfp4_linear.operation import FP8, SCHEMES, Operation
 from mxfp4_linear.recipe.names import child_name, summarize
 
 
 class LayerTensors(NamedTuple):
-    """The arguments of `MXFP4Linear.from_packed`. `scheme` is None where no config gives one."""
+    """The arguments of `MXFP4Linear.from_packed`. `scheme` is None where no config gives one.
+
+    Under the scheme `fp8`, `packed` is the bytes of E4M3 values, and `scales` is float32 `[N, 1]`.
+    """
 
     packed: torch.Tensor
     scales: torch.Tensor
@@ -49,6 +53,14 @@ class LayerTensors(NamedTuple):
     scheme: str | None
     rotate: bool
     input_scale: torch.Tensor | None = None  # float32 [1], where the checkpoint fixes it
+
+
+def round_to_nearest(weight: torch.Tensor, operation: Operation) -> LayerTensors:
+    if operation.scheme is FP8:
+        values, scales = quantize_tokens(weight)  # a row is rounded as a token is
+        return LayerTensors(values.view(torch.uint8), scales, None, FP8.name, False)
+    codes = quantize(weight, rotate=operation.rotate)
+    return LayerTensors(*codes, None, operation.scheme.name, operation.rotate)
 
 
 @dataclass(frozen=True)
@@ -124,7 +136,8 @@ class QuantizedCheckpoint:
     def notes(self) -> list[str]:
         """The ways in which the model runs otherwise here than its config asks."""
         notes = list(self.quantization.notes) if self.quantization else []
-        if others := set(self.names) - set(self.mxfp4_names):
+        decoded = set(self.names) - set(self.mxfp4_names)
+        if others := [name for name in decoded if not self.runs_in_fp8(name)]:
             kinds = " and ".join(sorted(set(map(self._kind_of, others))))
             notes.append(
                 f"its {kinds} layers are decoded to bfloat16, and their inputs are not quantized"
@@ -140,6 +153,16 @@ class QuantizedCheckpoint:
             encoding = self._encoding(name)
             self._check_members(name, encoding, *RUNTIME_SCALE_NAMES)
             return FloatLayer(name, encoding.tensors[0], encoding, members.get("bias"))
+
+    def runs_in_fp8(self, name: str) -> bool:
+        """Whether it is what `FP8Linear` computes. Any other FP8 layer is decoded."""
+        settings = self._settings(name, mxfp4=False)
+        if not (self._is_fp8(name) and settings and all(each.by_token for each in settings)):
+            return False
+        with suppress(MXFP4Error):  # reading the layer says what is wrong
+            encoding = self._encoding(name)
+            return isinstance(encoding, fp8.Fp8) and encoding.is_by_row and not self.rotates(name)
+        return False
 
     def rotates(self, name: str) -> bool:
         return self._rotation_tensor(name) is not None

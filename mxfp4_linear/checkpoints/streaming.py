@@ -14,7 +14,14 @@ from mxfp4_linear.checkpoints.files.tensor_files import row_ranges
 from mxfp4_linear.checkpoints.float_layer import FloatLayer, check_finite, checked_slices
 from mxfp4_linear.checkpoints.smoothing_record import Factors
 from mxfp4_linear.errors import MXFP4Error, naming
-from mxfp4_linear.format import NAN_SCALE, dequantize, quantize, rotate_blocks, row_slices
+from mxfp4_linear.format import (
+    NAN_SCALE,
+    dequantize,
+    quantize,
+    quantize_tokens,
+    rotate_blocks,
+    row_slices,
+)
 
 Progress = Callable[[int, int], None]  # how much of the source is done, and its total
 
@@ -58,6 +65,20 @@ class Writing:
                 if (scales == NAN_SCALE).any():
                     raise MXFP4Error(f"{name}: scale byte 255, which means NaN; repair the source")
                 self._append(name, packed, scales)
+            self._finish(layer)
+
+    def write_fp8_layers(self) -> None:
+        for name, layer in self.plan.fp8.items():
+            start = 0
+            for rows in layer.slices(self.device):  # which also checks the values that are kept
+                stop = start + len(rows)
+                if (form := self.plan.kept_fp8.get(name)) and layer.as_fp8:
+                    values, scales = layer.as_fp8.read(start, stop)
+                    height = form.block[0] if form.block else 1
+                    self._append(name, values, scales[-start % height :: height])
+                else:
+                    self._append(name, *quantize_tokens(rows))
+                start = stop
             self._finish(layer)
 
     def store(self, fitted: Calibrated) -> None:

@@ -19,11 +19,11 @@ from mxfp4_linear.checkpoints.formats import (
     own,
     quark,
 )
-from mxfp4_linear.checkpoints.formats.description import Contents
+from mxfp4_linear.checkpoints.formats.description import Contents, Precision, Setting
 from mxfp4_linear.checkpoints.formats.rotation import sylvester_matrix
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import BLOCK_SIZE, ROTATION_KEY
-from mxfp4_linear.operation import W4A16, Operation, scheme_named
+from mxfp4_linear.operation import FP8, W4A16, Operation, scheme_named
 from mxfp4_linear.recipe.architectures import (
     EXPERT_NAME,
     experts_form,
@@ -48,7 +48,10 @@ def check_format(format_name: str | None, scheme: str) -> None:
             f"cannot write {format_name!r}; use {' or '.join(map(repr, [*WRITERS, gpt_oss.NAME]))}"
         )
     format_name = format_name or quark.NAME
-    scheme_named(scheme).entry_in(_WRITERS[format_name].INPUTS, format_name)
+    if scheme != FP8.name:
+        scheme_named(scheme).entry_in(_WRITERS[format_name].INPUTS, format_name)
+    elif format_name not in WRITERS:
+        raise MXFP4Error(f"the format {format_name} has no FP8 layers")
 
 
 class Output:
@@ -58,14 +61,16 @@ class Output:
         skipped: Mapping[str, str],
         model_config: dict[str, Any],
         format_name: str | None = None,
+        fp8: Mapping[str, Setting] | None = None,
     ) -> None:
-        """`operations` has each quantized layer, and `skipped` each float one with its reason."""
-        self.operations, self.skipped = operations, skipped
+        """`operations` has each MXFP4 layer, and `skipped` each float one with its reason."""
+        self.operations, self.skipped, self.fp8 = operations, skipped, fp8 or {}
         self._model_config = text_config(model_config)
         self._model_type = model_config.get("model_type")
-        self._interleaves = experts_form(self._model_config).interleaved and any(
-            map(EXPERT_NAME.fullmatch, operations)
-        )
+        is_interleaved = experts_form(self._model_config).interleaved
+        if is_interleaved and any(map(EXPERT_NAME.fullmatch, self.fp8)):
+            raise MXFP4Error("engines load gpt-oss's experts in MXFP4 or in float, but not in FP8")
+        self._interleaves = is_interleaved and any(map(EXPERT_NAME.fullmatch, operations))
         self._has_head = any(map(is_head, operations))
         self.rotate = any(operation.rotate for operation in operations.values())
         self.format_name = format_name or self._usual_format()
@@ -76,9 +81,9 @@ class Output:
                 "the format gpt-oss holds only that model's experts, unrotated and as w4a16; "
                 "for anything else use quark"
             )
-        for operation in counts:
-            check_format(self.format_name, operation.scheme.name)
-        check_groups_agree({name: op.scheme.name for name, op in operations.items()})
+        for precision in set(self.precisions.values()):
+            check_format(self.format_name, precision)
+        check_groups_agree(self.precisions)
         self._waiting: Tensors = {}
         self._lock = threading.Lock()
 
@@ -87,8 +92,14 @@ class Output:
         """That of most layers."""
         return self._usual.scheme.name
 
+    @property
+    def precisions(self) -> dict[str, str]:
+        """Of each quantized layer."""
+        schemes = {name: operation.scheme.name for name, operation in self.operations.items()}
+        return schemes | dict.fromkeys(self.fp8, FP8.name)
+
     def rotates(self, layer: str) -> bool:
-        return self.operations[layer].rotate
+        return layer not in self.fp8 and self.operations[layer].rotate
 
     def is_interleaved(self, layer: str) -> bool:
         """Whether the layer is stored with its partner, so that its tensors must be given whole."""
@@ -97,6 +108,10 @@ class Output:
 
     def weight_tensors(self, layer: str, packed: torch.Tensor, scales: torch.Tensor) -> Tensors:
         writer = _WRITERS[self.format_name]
+        if form := self.fp8.get(layer):
+            scales = scales if form.block else scales.reshape(writer.FP8_SCALES_SHAPE)
+            values = packed.view(torch.float8_e4m3fn)
+            return self._named(layer, {"weight": values, writer.SCALES: scales})
         return self._named(layer, {writer.CODES: packed, writer.SCALES: scales})
 
     def other_tensors(
@@ -114,12 +129,13 @@ class Output:
     def config(self) -> dict[str, Any]:
         if self.format_name == diffusers.NAME:
             return diffusers.describe(self.operations)
-        exceptions: dict[Operation, tuple[dict[str, None], dict[str, None]]] = {}
-        for name, operation in self.operations.items():
-            operation = operation._replace(rotate=False)
+        exceptions: dict[Precision, tuple[dict[str, None], dict[str, None]]] = {}
+        mxfp4 = {name: each._replace(rotate=False) for name, each in self.operations.items()}
+        quantized: dict[str, Precision] = {**mxfp4, **self.fp8}
+        for name, precision in quantized.items():
             # To vLLM a head is not a `Linear`, so it needs its own entry whatever its scheme.
-            if operation != self._usual or is_head(name):
-                layers, blocks = exceptions.setdefault(operation, ({}, {}))
+            if precision != self._usual or is_head(name):
+                layers, blocks = exceptions.setdefault(precision, ({}, {}))
                 for spelling in self._spellings(name):
                     if expert := EXPERT_NAME.fullmatch(spelling):
                         blocks[expert["experts"]] = None
@@ -130,13 +146,13 @@ class Output:
         rotates_experts = any(map(EXPERT_NAME.fullmatch, rotated))
         unrotated = [
             name
-            for name in self.operations
+            for name in quantized
             if not self.rotates(name) and (rotates_experts or not EXPERT_NAME.fullmatch(name))
         ]
         contents = Contents(
             self._usual,
             {op: (list(layers), list(blocks)) for op, (layers, blocks) in exceptions.items()},
-            exclusion_patterns(skipped, self.operations, self._model_type),
+            exclusion_patterns(skipped, quantized, self._model_type),
             rotated,
             unrotated,
             rotates_experts,
@@ -151,6 +167,8 @@ class Output:
         operations = self.operations.values()
         if self._fits_gpt_oss():
             return gpt_oss.NAME
+        if any(form.block for form in self.fp8.values()):
+            return compressed_tensors.NAME
         if self._interleaves or any(operation.static_scale for operation in operations):
             return quark.NAME
         scales_tokens = any(operation.scheme.scales_tokens for operation in operations)
@@ -160,7 +178,7 @@ class Output:
         has_float_experts = any(fused_name(name).endswith(".experts") for name in self.skipped)
         return (
             self._interleaves
-            and not has_float_experts
+            and not (has_float_experts or self.fp8)
             and all(
                 EXPERT_NAME.fullmatch(name) and operation == Operation(W4A16)
                 for name, operation in self.operations.items()

@@ -39,8 +39,7 @@ def dry_run_summary(
 
     plan = report.plan
     lines = _contents(report, f"Would write {destination}", "Would quantize")
-    schemes = {name: each.scheme.name for name, each in report.output.operations.items()}
-    lines += ["Layers in MXFP4", *lines_by_value(schemes)]
+    lines += ["Layers by precision", *lines_by_value(report.output.precisions)]
     shapes = {name: layer.shape for name, layer in (plan.quantized | plan.kept).items()}
     if not plan.source.checkpoint.is_diffusers:
         sizes = tensor_parallel_sizes(shapes, plan.source.checkpoint.text_config)
@@ -76,15 +75,16 @@ def _contents(report: "Report", heading: str, verb: str) -> list[str]:
     options += ["rotated"] * output.rotate + ["calibrated"] * bool(report.calibrated)
     options += ["smoothed"] * report.is_smoothed + ["adapter merged"] * report.has_adapter
     saved = f", {format_size(before - after)} saved ({1 - after / before:.0%})" * (after < before)
+    rounded = len(plan.quantized) + len(plan.fp8) - len(plan.kept_fp8)
     lines = [
         f"{heading} ({', '.join(options)})",
         f"Size: {format_size(before)} -> {format_size(after)}{saved}",
-        f"{verb} {len(plan.quantized)} layers, skipped {len(plan.skipped)}",
+        f"{verb} {rounded} layers, skipped {len(plan.skipped)}",
         *lines_by_value(plan.skipped),
         *lines_by_value(dict.fromkeys(plan.kept, "already MXFP4, and kept byte for byte")),
     ]
-    schemes = {name: operation.scheme.name for name, operation in output.operations.items()}
-    if others := {name: scheme for name, scheme in schemes.items() if scheme != output.scheme}:
+    lines += lines_by_value(dict.fromkeys(plan.kept_fp8, "already FP8, and kept byte for byte"))
+    if others := {name: each for name, each in output.precisions.items() if each != output.scheme}:
         lines += [f"Layers that are not {output.scheme}", *lines_by_value(others)]
     lines += files_listed(report.copied, report.left_out)
     if report.lossy:
@@ -92,7 +92,7 @@ def _contents(report: "Report", heading: str, verb: str) -> list[str]:
         lines.append(
             f"The source was already lossy, with {held}. Quantizing them is lossy twice, "
             "so a float release would do better."
-            if plan.quantized
+            if plan.quantized or plan.fp8.keys() - plan.kept_fp8
             else f"The source has {held}, which become floats."
         )
     return lines

@@ -21,7 +21,7 @@ from mxfp4_linear.cli._display import (
 )
 from mxfp4_linear.cli._summary import advice, dry_run_summary, summary
 from mxfp4_linear.errors import MXFP4Error
-from mxfp4_linear.operation import DEFAULT_SCHEME, SCHEMES, scheme_named
+from mxfp4_linear.operation import DEFAULT_SCHEME, FP8, SCHEMES, scheme_named
 
 EXAMPLES = """Examples:
 
@@ -52,7 +52,7 @@ def convert(
         list[str] | None,
         typer.Option(
             metavar="PATTERN=SCHEME",
-            help="Give these layers another scheme, or opt in some that stay in float. "
+            help="Give these layers another scheme or fp8, or opt in some that stay in float. "
             "Repeatable; the last wins.",
         ),
     ] = None,
@@ -176,9 +176,10 @@ def convert(
 
 def _pattern_and_scheme(argument: str) -> tuple[str, str]:
     pattern, _, scheme = argument.rpartition("=")
-    if not pattern or scheme not in SCHEMES:
+    known = [*SCHEMES, FP8.name]
+    if not pattern or scheme not in known:
         raise MXFP4Error(
             f"--scheme-for {argument!r} is not PATTERN=SCHEME, as in down_proj=w4a16; "
-            f"the schemes are {', '.join(SCHEMES)}"
+            f"the schemes are {', '.join(known)}"
         )
     return pattern, scheme

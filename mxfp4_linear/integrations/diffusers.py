@@ -16,7 +16,7 @@ from mxfp4_linear.checkpoints.float_layer import check_finite
 from mxfp4_linear.checkpoints.formats import diffusers as diffusers_format
 from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.format import quantize
-from mxfp4_linear.model.linears import mxfp4_layers
+from mxfp4_linear.model.linears import quantized_layers
 from mxfp4_linear.model.scan import scan
 from mxfp4_linear.nn.experts import MXFP4Experts
 from mxfp4_linear.nn.linear import MXFP4Linear
@@ -57,7 +57,8 @@ class Quantizer(DiffusersQuantizer):
         if not isinstance(config := self.quantization_config, StoredConfig):  # an MXFP4Config
             if config.is_calibrated:
                 raise MXFP4Error("a diffusers model takes no calibration")
-            self._to_quantize = config.recipe.resolve(scan(model), splits_groups=True).operations
+            mxfp4, fp8, _ = config.recipe.resolve(scan(model), splits_groups=True)
+            self._to_quantize = mxfp4 | fp8
             self.quantization_config = StoredConfig(diffusers_format.describe(self._to_quantize))
         self._layers = _empty_layers(model, self.quantization_config.stored)
         for path, layer in self._layers.items():
@@ -104,7 +105,7 @@ def register() -> None:
 def write(save: Callable[..., None], model: Any, folder: Path, options: dict[str, Any]) -> None:
     if any(isinstance(module, MXFP4Experts) for module in model.modules()):
         raise MXFP4Error("diffusers cannot rebuild an MXFP4Experts; save the model's state_dict()")
-    operations = {path: layer.operation for path, layer in mxfp4_layers(model).items()}
+    operations = {path: layer.operation for path, layer in quantized_layers(model).items()}
     model.register_to_config(quantization_config=diffusers_format.describe(operations))
     stale = [path for path in folder.glob("diffusion*") if _WEIGHT_FILE.fullmatch(path.name)]
     with staged_update(folder, stale) as stage:

@@ -17,10 +17,9 @@ from mxfp4_linear.checkpoints.smoothing_record import output_factors
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.integrations.patching import wrap
 from mxfp4_linear.model import expert_loop
-from mxfp4_linear.model.linears import mxfp4_layers, unrotated_weight
+from mxfp4_linear.model.linears import QuantizedLinear, quantized_layers, unrotated_weight
 from mxfp4_linear.model.smoothed import ATTRIBUTE, smoothed_modules
 from mxfp4_linear.nn.experts import MXFP4Experts
-from mxfp4_linear.nn.linear import MXFP4Linear
 from mxfp4_linear.recipe.architectures import EXPERT_NAME
 
 _HUB_OPTIONS = ("revision", "subfolder", "cache_dir", "token", "local_files_only")
@@ -106,13 +105,13 @@ def _divide_output(factors: torch.Tensor, _: nn.Module, __: Any, y: torch.Tensor
 
 def _float_weight(original: Callable[..., torch.Tensor], module: nn.Module) -> torch.Tensor:
     """DoRA takes the norm of each row of the weight plus the update."""
-    if not isinstance(module, MXFP4Linear):
+    if not isinstance(module, QuantizedLinear):
         return original(module)
     return unrotated_weight(module).to(module.weight.dtype)
 
 
 def _warn_of_frozen_copy(update: Callable[..., None], wrapper: Any, *args: Any, **kw: Any) -> None:
-    if frozen := list(mxfp4_layers(wrapper.original_module).values()):
+    if frozen := list(quantized_layers(wrapper.original_module).values()):
         others = f" and {len(frozen) - 1} more" if len(frozen) > 1 else ""
         warnings.warn(
             f"modules_to_save covers {frozen[0].label}{others}, whose MXFP4 weights will not "

@@ -12,9 +12,8 @@ from typing import Any
 
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.integrations.patching import wrap
-from mxfp4_linear.model.linears import mxfp4_layers
+from mxfp4_linear.model.linears import QuantizedLinear, quantized_layers
 from mxfp4_linear.nn.experts import MXFP4Experts
-from mxfp4_linear.nn.linear import MXFP4Linear
 from mxfp4_linear.nn.projections import Projection
 from mxfp4_linear.recipe.names import summarize
 
@@ -41,7 +40,7 @@ def _save(write: Callable[..., None], save: Any, model: Any, *args: Any, **kwarg
     only_adapter_is_saved = getattr(model, "_hf_peft_config_loaded", False) and (
         write is _write_transformers
     )
-    if only_adapter_is_saved or not (layers := mxfp4_layers(model)):
+    if only_adapter_is_saved or not (layers := quantized_layers(model)):
         return save(model, *args, **kwargs)
     for path in layers:
         if {"base_layer", "original_module"}.intersection(path.split(".")):
@@ -80,7 +79,7 @@ def _write_diffusers(*arguments: Any) -> None:
 
 def _dequantize(dequantize: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """The method needs a quantizer, which a model has only if `from_pretrained` gave its layers."""
-    if getattr(model, "hf_quantizer", None) is None and mxfp4_layers(model):
+    if getattr(model, "hf_quantizer", None) is None and quantized_layers(model):
         from mxfp4_linear.model.loader.quantizer import LoadingConfig, MXFP4Quantizer
 
         return MXFP4Quantizer(LoadingConfig()).dequantize(model, *args, **kwargs)
@@ -97,14 +96,14 @@ def _count_packed_too(
             stacks, biases = module.packed_experts[:3], module.packed_experts[3:]
             packed += sum(len(module) * stack.n * stack.k for stack in stacks if stack)
             packed += sum(bias.numel() for bias in biases if bias is not None)
-        elif isinstance(module, MXFP4Linear) and not isinstance(module, Projection):
+        elif isinstance(module, QuantizedLinear) and not isinstance(module, Projection):
             packed += module.out_features * module.in_features
     return count(model, only_trainable, *args, **kw) + packed
 
 
 def _warn_without_adapter(initialize: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
     initialize(trainer, *args, **kwargs)
-    layers = mxfp4_layers(trainer.model)
+    layers = quantized_layers(trainer.model)
     if layers and not any(hasattr(module, "peft_config") for module in trainer.model.modules()):
         warnings.warn(
             f"the model has no adapter, so the MXFP4 weights of {summarize(layers)} will not "

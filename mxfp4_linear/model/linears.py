@@ -7,8 +7,12 @@ from torch.nn.utils import parametrize
 from mxfp4_linear.checkpoints.reader import LayerTensors
 from mxfp4_linear.format import rotate_blocks
 from mxfp4_linear.nn.experts import MXFP4Experts
+from mxfp4_linear.nn.fp8_linear import FP8Linear
 from mxfp4_linear.nn.linear import MXFP4Linear
+from mxfp4_linear.operation import FP8
 from mxfp4_linear.recipe.names import child_name
+
+QuantizedLinear = MXFP4Linear | FP8Linear
 
 _HOOKS = (
     *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
@@ -42,7 +46,7 @@ def linear_weight(module: nn.Module) -> torch.Tensor:
     return weight.T if is_conv1d(module) else weight
 
 
-def unrotated_weight(layer: MXFP4Linear) -> torch.Tensor:
+def unrotated_weight(layer: QuantizedLinear) -> torch.Tensor:
     """The float32 weight that gives the layer's product without a rotation of the input."""
     return rotate_blocks(layer.dequantize()) if layer.rotate else layer.dequantize()
 
@@ -69,10 +73,12 @@ def is_hooked(module: nn.Module) -> bool:
     return has_hooks or has_own_forward(module) or parametrize.is_parametrized(module)
 
 
-def layer_in_place_of(linear: nn.Module, name: str, tensors: LayerTensors) -> MXFP4Linear:
+def layer_in_place_of(linear: nn.Module, name: str, tensors: LayerTensors) -> QuantizedLinear:
     """Return a layer of these tensors, with the dtype and mode of `linear`, and else its bias."""
     dtype = linear_weight(linear).dtype
     bias = getattr(linear, "bias", None) if tensors.bias is None else tensors.bias.to(dtype)
+    if tensors.scheme == FP8.name:
+        return FP8Linear(tensors.packed, tensors.scales, bias, dtype, name).train(linear.training)
     layer = MXFP4Linear.from_packed(
         tensors.packed,
         tensors.scales,
@@ -104,3 +110,8 @@ def mxfp4_layers(model: nn.Module) -> dict[str, MXFP4Linear]:
         elif isinstance(module, MXFP4Experts):
             layers |= {child_name(path, name): each for name, each in module.hidden_projections()}
     return layers
+
+
+def quantized_layers(model: nn.Module) -> dict[str, QuantizedLinear]:
+    modules = model.named_modules(remove_duplicate=False)
+    return {**mxfp4_layers(model), **{p: m for p, m in modules if isinstance(m, FP8Linear)}}

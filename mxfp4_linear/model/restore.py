@@ -11,10 +11,9 @@ from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.model import expert_loop
 from mxfp4_linear.model.backup import Backup
 from mxfp4_linear.model.fused_mlp import FusedMLP
-from mxfp4_linear.model.linears import is_hooked, replace, unrotated_weight
+from mxfp4_linear.model.linears import QuantizedLinear, is_hooked, replace, unrotated_weight
 from mxfp4_linear.model.smoothed import ATTRIBUTE, smoothed_modules
 from mxfp4_linear.nn.experts import MXFP4Experts
-from mxfp4_linear.nn.linear import MXFP4Linear
 from mxfp4_linear.recipe.architectures import is_conv1d_weight
 
 _BLOCKS = MXFP4Experts, expert_loop.ExpertLoop
@@ -31,8 +30,8 @@ def restore_float_layers(model: Any) -> None:
             block = model.get_submodule(path)
             restored[block] = restored.get(block) or expert_loop.restacked(block, _float_weight)
             replace(model, path, restored[block])
-        for path in _paths(model, MXFP4Linear):
-            if isinstance(layer := model.get_submodule(path), MXFP4Linear):
+        for path in _paths(model, QuantizedLinear):
+            if isinstance(layer := model.get_submodule(path), QuantizedLinear):
                 is_conv1d = is_conv1d_weight(path.removesuffix(".base_layer"), config)
                 restored[layer] = restored.get(layer) or _float_layer(layer, is_conv1d)
                 replace(model, path, restored[layer])
@@ -56,7 +55,7 @@ def _check(model: nn.Module) -> None:
         raise MXFP4Error("the factors of the model's smoothing are missing, so it cannot be undone")
     for path, module in model.named_modules():
         has_adapter = hasattr(module, "base_layer") and (smoothed or ".experts." in path)
-        is_ours = isinstance(module, (MXFP4Linear, *_BLOCKS))
+        is_ours = isinstance(module, (QuantizedLinear, *_BLOCKS))
         if has_adapter or (is_ours and is_hooked(module)):
             raise MXFP4Error(f"{path} has an adapter or a hook; dequantize first, and add it then")
         if isinstance(module, MXFP4Experts) and module.gating is None:
@@ -68,14 +67,14 @@ def _paths(model: nn.Module, kinds: Any) -> list[str]:
 
 
 def _float_weight(layer: Any) -> torch.Tensor:
-    if not isinstance(layer, MXFP4Linear):
+    if not isinstance(layer, QuantizedLinear):
         return layer.weight
     factors = vars(layer).get(ATTRIBUTE, {})
     weight = unsmoothed(unrotated_weight(layer), slice(None), layer.out_features, factors)
     return weight.to(layer.weight.dtype)
 
 
-def _float_layer(layer: MXFP4Linear, is_conv1d: bool) -> nn.Module:
+def _float_layer(layer: QuantizedLinear, is_conv1d: bool) -> nn.Module:
     n, k, weight = layer.out_features, layer.in_features, _float_weight(layer)
     with torch.device("meta"):
         linear: nn.Module = Conv1D(n, k) if is_conv1d else nn.Linear(k, n, bias=False)

@@ -14,7 +14,7 @@ from mxfp4_linear.model.linears import (
     is_linear,
     is_plain_linear,
     linear_shape,
-    mxfp4_layers,
+    quantized_layers,
 )
 from mxfp4_linear.recipe.architectures import EXPERT_NAME
 from mxfp4_linear.recipe.names import NamePatterns, child_name
@@ -43,7 +43,7 @@ _FLOAT32_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
 
 def scan(model: nn.Module) -> Layers:
     """A layer's reason is the one that `convert` gives it, or what keeps it from being swapped."""
-    widths = {name: layer.in_features for name, layer in mxfp4_layers(model).items()}
+    widths = {name: layer.in_features for name, layer in quantized_layers(model).items()}
     obstacles: dict[str, str | None] = dict.fromkeys(widths, ALREADY_QUANTIZED)
     roles, kept = _roles(model), NamePatterns(_float32_names(model), loose=True)
     for name, module in model.named_modules(remove_duplicate=False):

@@ -9,15 +9,14 @@ import torch
 from torch import nn
 
 from mxfp4_linear.checkpoints.float_layer import check_finite
-from mxfp4_linear.checkpoints.reader import LayerTensors
+from mxfp4_linear.checkpoints.reader import LayerTensors, round_to_nearest
 from mxfp4_linear.checkpoints.smoothing_record import Factors
 from mxfp4_linear.errors import naming
-from mxfp4_linear.format import quantize
 from mxfp4_linear.model import expert_loop
 from mxfp4_linear.model.backup import Backup
 from mxfp4_linear.model.fused_mlp import fuse_gated_mlps
 from mxfp4_linear.model.grouping import group_experts
-from mxfp4_linear.model.linears import layer_in_place_of, linear_weight, replace
+from mxfp4_linear.model.linears import QuantizedLinear, layer_in_place_of, linear_weight, replace
 from mxfp4_linear.model.smoothed import attach_factors
 from mxfp4_linear.nn.linear import MXFP4Linear
 from mxfp4_linear.operation import Operation
@@ -59,7 +58,7 @@ def swap_layers(
         raise
 
 
-def _install(model: nn.Module, path: str, layer: MXFP4Linear, device: torch.device) -> None:
+def _install(model: nn.Module, path: str, layer: QuantizedLinear, device: torch.device) -> None:
     unstack_around(model, path)
     if model.get_submodule(path) is not layer:  # its parent may stand at several names
         replace(model, path, layer.to(device))
@@ -75,10 +74,10 @@ def unstack_around(model: nn.Module, name: str) -> None:
 
 def _build_layers(
     model: nn.Module, operations: Mapping[str, Operation], fitted: dict[str, Codes]
-) -> dict[str, tuple[MXFP4Linear, torch.device]]:
+) -> dict[str, tuple[QuantizedLinear, torch.device]]:
     """Return each new layer and its device. They wait in the host's memory."""
     unstacked: dict[nn.Module, nn.Module] = {}  # out of the model, which must not change yet
-    built: dict[nn.Module, tuple[MXFP4Linear, torch.device]] = {}
+    built: dict[nn.Module, tuple[QuantizedLinear, torch.device]] = {}
     layers = {}
     for path, operation in operations.items():
         expert = EXPERT_NAME.fullmatch(path)
@@ -120,4 +119,4 @@ def _untie(model: nn.Module, backup: Backup) -> None:
 
 
 def _rounded(weight: torch.Tensor, operation: Operation) -> Codes:
-    return quantize(weight if weight.is_meta else check_finite(weight), rotate=operation.rotate)
+    return round_to_nearest(check_finite(weight), operation)[:2]

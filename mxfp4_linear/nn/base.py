@@ -1,4 +1,4 @@
-"""What `MXFP4Linear` and `MXFP4Experts` share: frozen weights, an operation, and a plain state."""
+"""What our modules share: frozen weights, an operation, and a plain state."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NoReturn, Self
@@ -26,6 +26,7 @@ class PackedModule(nn.Module):
     operation: Operation
     dtype_marker: Tensor  # empty; follows .to() and .half() even when there is no bias
 
+    _PACKED: ClassVar[tuple[str, ...]] = BUFFER_NAMES  # how the buffers end that no cast changes
     _version = 2  # A state of version 1 does not record rotation.
     # Keys of the state that name no tensor of the module. Distributed checkpoints look every key
     # up as an attribute, so each has one.
@@ -113,7 +114,7 @@ class PackedModule(nn.Module):
         self.register_buffer("dtype_marker", marker, persistent=False)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
-        packed = {id(tensor) for key, tensor in self._buffers.items() if key.endswith(BUFFER_NAMES)}
+        packed = {id(tensor) for key, tensor in self._buffers.items() if key.endswith(self._PACKED)}
 
         def keep_dtype(tensor: Tensor) -> Tensor:
             """`.half()` would round a static scale, and `.type()` casts even packed bytes."""

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from mxfp4_linear.errors import MXFP4Error
-from mxfp4_linear.operation import Operation, checked_scheme
+from mxfp4_linear.operation import FP8, Operation, checked_scheme, precision_named
 from mxfp4_linear.recipe.architectures import EXPERT_NAME
 from mxfp4_linear.recipe.names import NamePatterns, summarize
 from mxfp4_linear.recipe.selection import (
+    ALREADY_QUANTIZED,
     HEAD,
     IGNORED,
     OPTIONAL,
@@ -28,7 +29,8 @@ class Layers(NamedTuple):
 
 
 class Selection(NamedTuple):
-    operations: dict[str, Operation]
+    operations: dict[str, Operation]  # of the layers in MXFP4
+    fp8: dict[str, Operation]
     skipped: dict[str, str]  # each other layer, with the reason
 
 
@@ -53,7 +55,7 @@ class Recipe(NamedTuple):
             raise MXFP4Error(
                 f"scheme_for is {scheme_for!r}; give one like {{'o_proj': 'w4a16'}}"
             ) from None
-        checked = tuple((pattern, checked_scheme(name)) for pattern, name in schemes)
+        checked = tuple((pattern, precision_named(name).name) for pattern, name in schemes)
         return cls(checked_scheme(scheme), NamePatterns(ignore).patterns, checked, rotate)
 
     def resolve(self, layers: Layers, splits_groups: bool = False) -> Selection:
@@ -74,12 +76,18 @@ class Recipe(NamedTuple):
         schemes = {name: self.scheme for name in widths if name not in skipped}
         schemes |= self._schemes_by_pattern(list(schemes), optional)
         check_groups_agree(schemes)
+        fp8 = {name: Operation(FP8) for name in widths if schemes.get(name) == FP8.name}
+        for head in filter(is_head, fp8):
+            raise MXFP4Error(f"engines take no {head} in FP8; give it a scheme, or leave it alone")
+        if fp8 and len(fp8) == len(schemes) and ALREADY_QUANTIZED not in skipped.values():
+            raise MXFP4Error("every layer would be FP8, and none MXFP4; name fewer of them")
         return Selection(
             {
                 name: Operation.named(schemes[name], self.rotate and _can_rotate(name))
                 for name in widths
-                if name in schemes
+                if name in schemes and name not in fp8
             },
+            fp8,
             {name: skipped[name] for name in widths if name not in schemes},
         )
 

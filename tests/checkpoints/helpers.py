@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from mxfp4_linear import MXFP4Linear
 from mxfp4_linear.model.linears import mxfp4_layers as mxfp4_layers
+from mxfp4_linear.nn.fp8_linear import FP8Linear
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
@@ -37,6 +38,8 @@ def scheme_of(fixture):
 
 
 def weight_of(layer):
+    if isinstance(layer, FP8Linear):
+        return layer.dequantize(torch.bfloat16)  # as the tools give it
     return layer.dequantize() if isinstance(layer, MXFP4Linear) else layer.weight.detach()
 
 
@@ -99,8 +102,8 @@ def edited_copy(fixture, folder, config=None, tensors=None):
     return folder
 
 
-def write_fp8_source(folder, block=(128, 128)):
-    """Write `SOURCE` in block-scaled FP8, as DeepSeek does. Returns the values that it holds."""
+def write_fp8_source(folder, block=(128, 128), source=SOURCE):
+    """Write a model in block-scaled FP8, as DeepSeek does. Returns the values that it holds."""
     values = {}
 
     def to_fp8(tensors):
@@ -115,7 +118,7 @@ def write_fp8_source(folder, block=(128, 128)):
     def config(content):
         content["quantization_config"] = {"quant_method": "fp8", "weight_block_size": block}
 
-    edited_copy("source-bf16", folder, config, to_fp8)
+    edited_copy(source, folder, config, to_fp8)
     return values
 
 

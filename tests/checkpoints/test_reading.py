@@ -81,7 +81,7 @@ def test_a_wrong_prefix_is_answered_with_the_layers_that_exist(prefix, fault):
 
 @pytest.mark.parametrize(
     ("fixture", "note"),
-    [("ct-mixed-fp8attn", "FP8 layers"), ("quark-mxfp4-kvfp8", "KV"), ("torchao-mxfp4", "rceil")],
+    [("auto-round-mixed", "FP8 layers"), ("quark-mxfp4-kvfp8", "KV"), ("torchao-mxfp4", "rceil")],
 )
 def test_any_departure_from_the_config_is_announced(fixture, note):
     with pytest.warns(UserWarning, match=note):

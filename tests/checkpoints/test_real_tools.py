@@ -6,12 +6,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from mxfp4_linear import load_model
 from mxfp4_linear.convert import convert
+from mxfp4_linear.model.linears import quantized_layers
 from tests.checkpoints.helpers import CHECKPOINTS, SOURCE, logits, mxfp4_layers
 
 pytestmark = pytest.mark.tools
 each_scheme = pytest.mark.parametrize("scheme", ["w4a4", "w4a16"])
 each_source = pytest.mark.parametrize("source", ["source-bf16", "source-bf16-bias"])
-MIXED = [("lm_head", "w4a16"), ("layers.0.mlp", "w4a16"), ("o_proj", "w4a8")]
+MIXED = [("lm_head", "w4a16"), ("layers.0.mlp", "w4a16"), ("o_proj", "w4a8"), ("qkv_proj", "fp8")]
 
 
 def assert_computes_the_same(theirs, folder):
@@ -21,7 +22,7 @@ def assert_computes_the_same(theirs, folder):
 
 def assert_each_layer_computes_the_same(theirs, folder):
     """In float32, and layer by layer, since rounded activations magnify any small difference."""
-    for name, layer in mxfp4_layers(load_model(folder, dtype=torch.float32)).items():
+    for name, layer in quantized_layers(load_model(folder, dtype=torch.float32)).items():
         x = torch.randn(1, 5, layer.in_features, generator=torch.Generator().manual_seed(0))
         with torch.no_grad():
             torch.testing.assert_close(

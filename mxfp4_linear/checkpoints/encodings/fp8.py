@@ -43,6 +43,20 @@ class Fp8:
     def tensors(self) -> list[StoredTensor]:
         return [self.weight, self.scales.stored]
 
+    @property
+    def is_by_row(self) -> bool:
+        """Whether it is E4M3 with a scale for each row, or one for all."""
+        rows, columns = self.scales.block
+        return self.is_e4m3 and rows in (1, self.shape[0]) and columns == self.shape[1]
+
+    @property
+    def is_e4m3(self) -> bool:
+        return self.weight.dtype == torch.float8_e4m3fn
+
+    def read(self, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the values of these rows, and the float32 scales of each."""
+        return self.weight.rows(start, stop).read(), self.scales.read(start, stop, "cpu")
+
     def decode(self, start: int, stop: int, device: torch.device | str) -> torch.Tensor:
-        values = self.weight.rows(start, stop).read().to(device).float()
-        return values.mul_(self.scales.spread(self.scales.read(start, stop, device)))
+        values, scales = (tensor.to(device) for tensor in self.read(start, stop))
+        return values.float().mul_(self.scales.spread(scales))

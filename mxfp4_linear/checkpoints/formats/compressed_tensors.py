@@ -15,6 +15,7 @@ from mxfp4_linear.checkpoints.formats.description import (
     INPUTS_THAT_RUN,
     KV_CACHE_NOTE,
     Contents,
+    Precision,
     Quantization,
     Rule,
     Setting,
@@ -27,7 +28,7 @@ from mxfp4_linear.operation import W4A4, W4A8, W4A16, Operation
 NAME = "compressed-tensors"
 CODES, SCALES = "weight_packed", "weight_scale"
 MATRIX, MATRIX_DTYPE = f"{rotation.TRANSFORM_NAME}_input.weight", torch.float32
-INPUT_SCALE_SHAPE = (1,)
+INPUT_SCALE_SHAPE, FP8_SCALES_SHAPE = (1,), (-1, 1)
 
 _FORMAT = "mxfp4-pack-quantized"
 _MXFP4 = {
@@ -64,9 +65,9 @@ def read(config: Mapping[str, Any]) -> Quantization:
 
 def write(contents: Contents) -> dict[str, Any]:
     groups = [_group(contents.usual, ["Linear"])]
-    for operation, (layers, blocks) in contents.exceptions.items():
+    for precision, (layers, blocks) in contents.exceptions.items():
         experts = [rf"re:{re.escape(block)}(\..*)?$" for block in blocks]
-        groups.append(_group(operation, [*layers, *experts]))
+        groups.append(_group(precision, [*layers, *experts]))
     unrotated = [
         *contents.excluded,
         *contents.unrotated,
@@ -75,7 +76,7 @@ def write(contents: Contents) -> dict[str, Any]:
     return {
         "quant_method": NAME,
         "version": "0.20.1",  # the release whose format this is
-        "format": _FORMAT,
+        "format": _FORMAT if all(g["format"] == _FORMAT for g in groups) else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": contents.excluded,
@@ -85,17 +86,27 @@ def write(contents: Contents) -> dict[str, Any]:
     }
 
 
-def _group(operation: Operation, targets: Sequence[str]) -> dict[str, Any]:
-    inputs = operation.scheme.entry_in(INPUTS, NAME)
-    if inputs and operation.static_scale:
-        inputs = inputs | {"strategy": "tensor", "dynamic": False}
+def _group(precision: Precision, targets: Sequence[str]) -> dict[str, Any]:
+    weights, inputs = _specs(precision)
     return {
         "targets": list(targets),
-        "format": _FORMAT,
-        "weights": dict(_MXFP4),
+        "format": _FORMAT if isinstance(precision, Operation) else "float-quantized",
+        "weights": dict(weights),
         "input_activations": inputs and dict(inputs),
         "output_activations": None,
     }
+
+
+def _specs(precision: Precision) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """Of the weights, and of the inputs."""
+    if isinstance(precision, Operation):
+        inputs = precision.scheme.entry_in(INPUTS, NAME)
+        static = {"strategy": "tensor", "dynamic": False} if precision.static_scale else {}
+        return _MXFP4, inputs and inputs | static
+    if (block := precision.block) is None:
+        return _FP8 | {"strategy": "channel", "dynamic": False}, _FP8
+    weights = _FP8 | {"strategy": "block", "block_structure": list(block), "dynamic": False}
+    return weights, _FP8 | {"strategy": "group", "group_size": block[1]}
 
 
 def _setting(group: Mapping[str, Any]) -> Setting:
@@ -105,7 +116,8 @@ def _setting(group: Mapping[str, Any]) -> Setting:
     if weights and (label := _other_encoding(weights)):
         by_group = weights.get("group_size") not in (None, -1)
         block = [1, weights["group_size"]] if by_group else weights.get("block_structure")
-        return Setting(label, block=block_size(block))
+        by_token = _FP8.items() <= ({"symmetric": True} | (inputs or {})).items()
+        return Setting(label, block=block_size(block), by_token=by_token)
     if not _is_mxfp4(weights):
         raise MXFP4Error(
             f"the weights are {_describe(weights)}; only MXFP4, NVFP4, FP8 and INT4/8 can be read"

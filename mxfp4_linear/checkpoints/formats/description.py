@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mxfp4_linear.checkpoints.encodings.scales import Block
 from mxfp4_linear.checkpoints.formats.rotation import Rotation, as_list
-from mxfp4_linear.operation import SCHEMES, W4A8, Operation
+from mxfp4_linear.operation import FP8, SCHEMES, W4A8, Operation
 from mxfp4_linear.recipe.names import NamePatterns
 
 EXPERTS = r"re:(.*\.)?experts(\..*)?$"
@@ -25,9 +25,13 @@ class Setting(NamedTuple):
     static: bool | None = False  # each layer stores one scale for its input; None if it may
     block: Block | None = None  # what a scale of the other encoding covers
     note: str | None = None  # where we compute otherwise than the tool does
+    by_token: bool = False  # FP8 weights meet FP8 inputs, with a scale for each token
 
 
 FP8_BY_GROUP = Setting(W4A8.name, note=BY_TOKEN_NOTE)
+FP8_BY_ROW = Setting(FP8.name, by_token=True)
+FP8_BY_BLOCK = Setting(FP8.name, block=(128, 128))  # the one size that engines have kernels for
+Precision = Operation | Setting  # of MXFP4 layers, or of FP8 ones
 Rule = tuple[str, Setting | None]  # a pattern; None leaves its layers in float
 
 
@@ -69,7 +73,7 @@ class Contents(NamedTuple):
     """What a config that we write has to say."""
 
     usual: Operation
-    exceptions: dict[Operation, tuple[list[str], list[str]]]  # layers, and blocks of experts
+    exceptions: dict[Precision, tuple[list[str], list[str]]]  # layers, and blocks of experts
     excluded: list[str]
     rotated: list[str]
     unrotated: list[str]  # the other quantized layers, but no experts unless some are rotated

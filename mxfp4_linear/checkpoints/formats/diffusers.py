@@ -21,6 +21,8 @@ def read(config: Mapping[str, Any]) -> Quantization:
 
 
 def describe(operations: Mapping[str, Operation]) -> dict[str, Any]:
+    for operation in operations.values():
+        operation.scheme.entry_in(INPUTS, "a diffusers checkpoint")
     return {
         "quant_method": METHOD,
         "layers": group_by_value({path: each.scheme.name for path, each in operations.items()}),

@@ -15,6 +15,7 @@ from mxfp4_linear.checkpoints.formats.description import Contents, Quantization
 NAME = "mxfp4_linear"
 CODES, SCALES, INPUTS = quark.CODES, quark.SCALES, quark.INPUTS
 MATRIX, MATRIX_DTYPE, INPUT_SCALE_SHAPE = quark.MATRIX, quark.MATRIX_DTYPE, quark.INPUT_SCALE_SHAPE
+FP8_SCALES_SHAPE = quark.FP8_SCALES_SHAPE
 
 
 def read(config: Mapping[str, Any]) -> Quantization:

@@ -13,6 +13,7 @@ from mxfp4_linear.checkpoints.formats.description import (
     INPUTS_THAT_RUN,
     KV_CACHE_NOTE,
     Contents,
+    Precision,
     Quantization,
     Setting,
     exclusions,
@@ -25,7 +26,7 @@ from mxfp4_linear.operation import W4A4, W4A8, W4A16, Operation
 NAME = "quark"
 CODES, SCALES = "weight", "weight_scale"
 MATRIX, MATRIX_DTYPE = rotation.QUARK_MATRIX, torch.int8
-INPUT_SCALE_SHAPE = ()
+INPUT_SCALE_SHAPE, FP8_SCALES_SHAPE = (), (-1,)
 
 # These only change the values that are stored, so there is nothing to do when the model runs.
 _OFFLINE_ALGORITHMS = (
@@ -85,8 +86,8 @@ def read(config: Mapping[str, Any]) -> Quantization:
 
 def write(contents: Contents) -> dict[str, Any]:
     by_layer = {
-        pattern: _entry(operation)
-        for operation, (layers, blocks) in contents.exceptions.items()
+        pattern: _entry(precision)
+        for precision, (layers, blocks) in contents.exceptions.items()
         for pattern in (*layers, *blocks, *(f"{block}.*" for block in blocks))
     }
     return {
@@ -126,10 +127,12 @@ def read_rotation(config: Mapping[str, Any]) -> rotation.Rotation | None:
     return online
 
 
-def _entry(operation: Operation) -> dict[str, Any]:
+def _entry(precision: Precision) -> dict[str, Any]:
+    is_mxfp4 = isinstance(precision, Operation)
+    operation = precision if isinstance(precision, Operation) else Operation(W4A8)
     inputs = operation.scheme.entry_in(INPUTS, NAME)
     return {
-        "weight": dict(_MXFP4),
+        "weight": dict(_MXFP4) if is_mxfp4 else _FP8 | {"is_dynamic": False, "ch_axis": 0},
         "input_tensors": inputs and inputs | (_STATIC if operation.static_scale else {}),
         "output_tensors": None,
         "bias": None,
@@ -145,7 +148,11 @@ def _setting(entry: Mapping[str, Any]) -> Setting | None:
         raise MXFP4Error("a quantized bias is not supported")
     if weight and _is_fp8(weight):
         block = [1, weight["group_size"]] if weight.get("group_size") else None
-        return Setting(fp8.Fp8.label, block=block_size(weight.get("block_size") or block))
+        by_token = isinstance(inputs, Mapping) and all(
+            inputs.get(key) == _FP8[key] for key in ("dtype", "is_dynamic", "qscheme")
+        )
+        size = block_size(weight.get("block_size") or block)
+        return Setting(fp8.Fp8.label, block=size, by_token=by_token)
     if not _is_mxfp4(weight):
         raise MXFP4Error(f"the weights are {_describe(weight)}; only MXFP4 and FP8 can be read")
     if inputs is None:

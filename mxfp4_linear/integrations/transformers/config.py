@@ -93,8 +93,8 @@ class MXFP4Config(LoadingConfig):
     def defer_layers(self, skeleton: Skeleton, checkpoint: Checkpoint | None) -> None:
         """Layers that `checkpoint` does not hold as they are load in float and are swapped then."""
         model, calibration = skeleton.model, self._calibration
-        operations, _ = self.recipe.resolve(scan(model))
-        layers = {}
+        mxfp4, fp8, _ = self.recipe.resolve(scan(model))
+        operations, layers = mxfp4 | fp8, {}
         # Calibration runs the whole float model.
         for layer in Source(checkpoint).layers.values() if checkpoint and not calibration else ():
             with suppress(RearrangedError):
@@ -103,7 +103,7 @@ class MXFP4Config(LoadingConfig):
         defer_floats(skeleton, layers, operations)
         rest = {path: operation for path, operation in operations.items() if path not in layers}
         skeleton.afterwards.append(
-            lambda: swap_layers(model, rest, calibration.fit(model, rest) if calibration else None)
+            lambda: swap_layers(model, rest, calibration.fit(model, mxfp4) if calibration else None)
         )
 
 

@@ -14,12 +14,13 @@ from mxfp4_linear.checkpoints import smoothing_record
 from mxfp4_linear.checkpoints.files.shards import by_tensor
 from mxfp4_linear.checkpoints.files.update import staged_update
 from mxfp4_linear.checkpoints.formats import compressed_tensors
+from mxfp4_linear.checkpoints.formats.description import FP8_BY_ROW
 from mxfp4_linear.checkpoints.reader import LayerTensors
 from mxfp4_linear.checkpoints.writer import Output, Tensors
 from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.integrations.transformers.leftovers import Drafts, Leftovers
 from mxfp4_linear.model import expert_loop
-from mxfp4_linear.model.linears import mxfp4_layers
+from mxfp4_linear.model.linears import QuantizedLinear, mxfp4_layers, quantized_layers
 from mxfp4_linear.model.loader.quantizer import (
     LoadingConfig,
     MXFP4Quantizer,
@@ -29,7 +30,7 @@ from mxfp4_linear.model.loader.rearranging import Rows, experts_renaming, revers
 from mxfp4_linear.model.smoothed import factors_of, smoothed_modules
 from mxfp4_linear.nn.experts import MXFP4Experts
 from mxfp4_linear.nn.linear import MXFP4Linear
-from mxfp4_linear.operation import Operation, scheme_named
+from mxfp4_linear.operation import FP8, Operation, precision_named
 from mxfp4_linear.recipe.architectures import (
     EXPERT_NAME,
     NUMBERED_PROJECTIONS,
@@ -105,7 +106,9 @@ def export(
         name: TOWER if towers_are_float and is_tower(name) else IGNORED
         for name in (*names.of_float_layers(floats), *floats, *drafts.float_layers)
     }
-    output = Output(operations, skipped, model.config.to_dict(), _format_to_keep(model))
+    fp8 = {name: FP8_BY_ROW for name, operation in operations.items() if operation.scheme is FP8}
+    mxfp4 = {name: operation for name, operation in operations.items() if name not in fp8}
+    output = Output(mxfp4, skipped, model.config.to_dict(), _format_to_keep(model), fp8)
     whole_blocks = {fused_name(name) for name in layers if output.is_interleaved(name)}
     if parted := [path for path in floats if fused_name(path) in whole_blocks]:
         raise MXFP4Error(
@@ -119,7 +122,7 @@ def export(
 
 def _take_out_layers(model: Any, given: Tensors | None) -> tuple[Tensors, dict[str, LayerTensors]]:
     """Return the rest of the state, and the layers. Only an expert takes its bias along."""
-    live = mxfp4_layers(model)
+    live = quantized_layers(model)
     state: Tensors = {}
     own: dict[str, Tensors] = {path: {} for path in live}
     whole = dict(model.state_dict() if given is None else given)
@@ -152,10 +155,12 @@ def _unstack_state(state: Tensors, path: str, block: MXFP4Experts, config: dict[
         state |= layer.state_dict(prefix=f"{path}.{name}.")
 
 
-def _check_given(layer: MXFP4Linear, path: str, state: Tensors) -> None:
+def _check_given(layer: QuantizedLinear, path: str, state: Tensors) -> None:
     """A layer of the same kind must take it, or the checkpoint would not load."""
     sizes = layer.in_features, layer.out_features, "bias" in state
-    twin = MXFP4Linear(*sizes, "meta", rotate=layer.rotate)
+    is_mxfp4 = isinstance(layer, MXFP4Linear)
+    twin = MXFP4Linear(*sizes, "meta", rotate=layer.rotate) if is_mxfp4 else copy.deepcopy(layer)
+    twin.bias = twin.bias if "bias" in state else None  # type: ignore[assignment]
     try:
         twin.load_state_dict(state, assign=True)
     except RuntimeError as error:
@@ -165,16 +170,23 @@ def _check_given(layer: MXFP4Linear, path: str, state: Tensors) -> None:
         ) from None
 
 
-def _layer_tensors(layer: MXFP4Linear, state: Tensors) -> LayerTensors:
+def _layer_tensors(layer: QuantizedLinear, state: Tensors) -> LayerTensors:
     bias = state["bias"].clone() if "bias" in state else None  # it may be a view of a stack
     scale = state.get("input_scale") if layer.operation.scheme.scales_tokens else None
     return LayerTensors(
-        state["weight"], state["weight_scale"], bias, layer.scheme, layer.rotate, scale
+        state["weight"].view(torch.uint8),
+        state["weight_scale"],
+        bias,
+        layer.scheme,
+        layer.rotate,
+        scale,
     )
 
 
 def _operation(layer: LayerTensors) -> Operation:
-    return Operation(scheme_named(str(layer.scheme)), layer.rotate, layer.input_scale is not None)
+    return Operation(
+        precision_named(str(layer.scheme)), layer.rotate, layer.input_scale is not None
+    )
 
 
 def _tensors(output: Output, layers: dict[str, LayerTensors]) -> Tensors:

@@ -13,20 +13,25 @@ from torch import nn
 from mxfp4_linear.checkpoints.files.checkpoint import SMOOTHING_FILE
 from mxfp4_linear.checkpoints.files.hub import HubModel
 from mxfp4_linear.checkpoints.float_layer import FloatLayer
-from mxfp4_linear.checkpoints.reader import LayerTensors, QuantizedCheckpoint, StoredLayer
+from mxfp4_linear.checkpoints.reader import (
+    LayerTensors,
+    QuantizedCheckpoint,
+    StoredLayer,
+    round_to_nearest,
+)
 from mxfp4_linear.checkpoints.smoothing_record import is_smoothed, read_factors
 from mxfp4_linear.errors import MXFP4Error, naming
-from mxfp4_linear.format import MXFP4_BITS, dequantize, quantize, rotate_blocks
+from mxfp4_linear.format import MXFP4_BITS, dequantize, rotate_blocks
 from mxfp4_linear.model.linears import is_linear, is_plain_linear
 from mxfp4_linear.model.loader.rearranging import Placed, RearrangedError
 from mxfp4_linear.model.loader.skeleton import Skeleton
 from mxfp4_linear.model.scan import layers_read_directly
 from mxfp4_linear.model.smoothed import attach_factors
-from mxfp4_linear.operation import DEFAULT_SCHEME, Operation, scheme_named
+from mxfp4_linear.operation import DEFAULT_SCHEME, FP8, Operation, scheme_named
 from mxfp4_linear.recipe.architectures import EXPERT_NAME, fused_name
 from mxfp4_linear.weights.packed import PackedWeight
 
-_FLOAT_BITS = 16
+_FLOAT_BITS, _FP8_BITS = 16, 8
 
 
 def defer_floats(
@@ -37,14 +42,15 @@ def defer_floats(
     """Those with an operation, by path, are rounded to nearest as they are read."""
 
     def rounded(path: str, device: torch.device) -> LayerTensors:
-        (scheme, rotate, *_), weight = operations[path], layers[path].read(device)
+        weight = layers[path].read(device)
         with naming(layers[path].name):
-            return LayerTensors(*quantize(weight, rotate=rotate), None, scheme.name, rotate)
+            return round_to_nearest(weight, operations[path])
 
     for path, layer in layers.items():
         with naming(layer.name):
             if path in operations:
-                skeleton.defer(path, layer, partial(rounded, path), MXFP4_BITS)
+                bits = _FP8_BITS if operations[path].scheme is FP8 else MXFP4_BITS
+                skeleton.defer(path, layer, partial(rounded, path), bits)
             else:
                 skeleton.defer(path, layer, layer.read, _FLOAT_BITS)
 
@@ -86,8 +92,11 @@ def _defer_stored(
             "convert the model again with the same options for both"
         )
     scheme = scheme_named(asked or (packed and packed[0].scheme) or DEFAULT_SCHEME)
+    is_fp8 = all(stored.runs_in_fp8(part.name) for part in layer.parts)
 
     def read(device: torch.device) -> LayerTensors | torch.Tensor:
+        if is_fp8 and is_called:
+            return layer.rows.gather_layers([_fp8_tensors(part, device) for part in layer.parts])
         if not (packed and is_called):
             return layer.rows.gather([_decoded(stored, p, module, device) for p in layer.parts])
         with naming(layer.name):
@@ -95,7 +104,8 @@ def _defer_stored(
         scale = tensors.input_scale if scheme.scales_tokens else None
         return tensors._replace(scheme=scheme.name, input_scale=scale)
 
-    module = skeleton.defer(path, layer, read, MXFP4_BITS if packed else _FLOAT_BITS)
+    bits = MXFP4_BITS if packed else _FP8_BITS if is_fp8 else _FLOAT_BITS
+    module = skeleton.defer(path, layer, read, bits)
     is_called = is_plain_linear(module) and module not in read_directly
     if packed and scheme.rounds_inputs and not (is_called or isinstance(module, nn.Embedding)):
         raise MXFP4Error(
@@ -115,6 +125,16 @@ def _floats_to_take_over(stored: QuantizedCheckpoint) -> Iterable[FloatLayer]:
             yield FloatLayer(name, weight, None, members.get("bias"))
 
 
+def _fp8_tensors(layer: StoredLayer | FloatLayer, device: torch.device) -> LayerTensors:
+    assert isinstance(layer, FloatLayer) and layer.as_fp8
+    for _ in layer.slices(device):  # refuses a NaN
+        pass
+    values, scales = layer.as_fp8.read(0, layer.shape[0])
+    return LayerTensors(
+        values.view(torch.uint8).to(device), scales.to(device), None, FP8.name, False
+    )
+
+
 def _decoded(
     stored: QuantizedCheckpoint,
     layer: StoredLayer | FloatLayer,
@@ -132,12 +152,9 @@ def _decoded(
 
 
 def _attach_factors(model: Any, stored: QuantizedCheckpoint) -> None:
-    path = stored.checkpoint.folder / SMOOTHING_FILE
-    if (
-        not path.exists() and stored.checkpoint.folder.parent.name == "snapshots"
-    ):  # `from_pretrained` skips it
+    folder = stored.checkpoint.folder
+    path = folder / SMOOTHING_FILE
+    if not path.exists() and folder.parent.name == "snapshots":  # `from_pretrained` skips it
         with suppress(MXFP4Error):
-            HubModel(model.name_or_path, path.parents[1].name).fetch(
-                [SMOOTHING_FILE], SMOOTHING_FILE
-            )
+            HubModel(model.name_or_path, folder.name).fetch([SMOOTHING_FILE], SMOOTHING_FILE)
     attach_factors(model, read_factors(path))
