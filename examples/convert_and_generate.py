@@ -15,9 +15,9 @@ if len(sys.argv) != 3:
     sys.exit(f"usage: {sys.argv[0]} SOURCE DESTINATION")
 source, destination = sys.argv[1:]
 
-# The same as `mxfp4-linear convert SOURCE DESTINATION --scheme w4a16`.
+# The same as `mxfp4-linear convert SOURCE DESTINATION`.
 command = [sys.executable, "-m", "mxfp4_linear", "convert", source, destination]
-if status := subprocess.run([*command, "--scheme", "w4a16"]).returncode:
+if status := subprocess.run(command).returncode:
     sys.exit(status)
 
 model = load_model(destination, device="cuda" if torch.cuda.is_available() else "cpu")

@@ -23,7 +23,7 @@ model = Classifier().to(device, torch.bfloat16)
 x = torch.randn(8, 100, device=device, dtype=torch.bfloat16)
 exact = model(x).float()
 
-report = quantize_model(model, scheme="w4a16", ignore=["head"])
+report = quantize_model(model, ignore=["head"])
 print(report)
 print(model)
 print(f"Relative error {(model(x) - exact).norm() / exact.norm():.1%}")

@@ -63,7 +63,7 @@ def test_layers_that_cannot_be_swapped_stay_and_are_listed_with_the_reason():
         "parametrizations",
         "directly",
     ]
-    assert all(word in why for word, why in zip(words, report.plan.skipped.values(), strict=True))
+    assert all(word in why for word, why in zip(words, report.skipped.values(), strict=True))
 
 
 def test_a_layer_used_twice_stays_one_layer():

@@ -133,3 +133,14 @@ def add_tokenizer(folder):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=characters, chat_template=template)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def capital_of_france(model):
+    """According to a form of `SMOLLM2`."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    tokens = model.generate(**prompt, max_new_tokens=10, do_sample=False)
+    return tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :])

@@ -267,7 +267,7 @@ AO = f"{Q}/quant_type/default/_data"
         ("ct-mxfp4", f"{Q}/transform_config", hadamard(type="random-matrix"), "random-matrix"),
         ("ct-mxfp4", f"{Q}/transform_config", hadamard(location="k_cache"), "rotation.*k_cache"),
         ("ct-mxfp4", f"{Q}/config_groups", None, "wrong form"),
-        ("quark-mxfp4", f"{QUARK}/weight/group_size", 16, "NVFP4"),
+        ("quark-mxfp4", f"{QUARK}/weight/group_size", 16, "weights are fp4 .*group_size = 16"),
         ("quark-mxfp4", f"{QUARK}/input_tensors/dtype", "fp6_e2m3", "activations are fp6_e2m3"),
         ("quark-mxfp4", f"{Q}/algo_config", [{"name": "rotation", "r4": True}], "rotation"),
         ("quark-mxfp4", f"{Q}/exclude", ["*up_proj"], "up_proj: it is stored as MXFP4"),

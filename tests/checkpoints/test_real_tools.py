@@ -7,7 +7,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from mxfp4_linear import load_model
 from mxfp4_linear.convert import convert
 from mxfp4_linear.model.linears import quantized_layers
-from tests.checkpoints.helpers import CHECKPOINTS, SOURCE, logits, mxfp4_layers
+from tests.checkpoints.helpers import (
+    CHECKPOINTS,
+    SMOLLM2,
+    SOURCE,
+    capital_of_france,
+    logits,
+    mxfp4_layers,
+)
 
 pytestmark = pytest.mark.tools
 each_scheme = pytest.mark.parametrize("scheme", ["w4a4", "w4a16"])
@@ -20,13 +27,14 @@ def assert_computes_the_same(theirs, folder):
     torch.testing.assert_close(logits(ours), logits(theirs), atol=0.02, rtol=0.02)
 
 
-def assert_each_layer_computes_the_same(theirs, folder):
+def assert_each_layer_computes_the_same(theirs, folder, fp8_tolerance=1e-4):
     """In float32, and layer by layer, since rounded activations magnify any small difference."""
     for name, layer in quantized_layers(load_model(folder, dtype=torch.float32)).items():
         x = torch.randn(1, 5, layer.in_features, generator=torch.Generator().manual_seed(0))
+        tolerance = fp8_tolerance if layer.scheme == "fp8" else 1e-4
         with torch.no_grad():
             torch.testing.assert_close(
-                layer(x), theirs.get_submodule(name)(x), atol=1e-4, rtol=1e-4
+                layer(x), theirs.get_submodule(name)(x), atol=tolerance, rtol=tolerance
             )
 
 
@@ -54,7 +62,8 @@ def test_compressed_tensors_runs_each_layer_as_we_do(recipe, tmp_path):
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     logits(theirs)  # the first call decompresses the weights
     assert not mxfp4_layers(theirs)
-    assert_each_layer_computes_the_same(theirs.to(torch.float32), tmp_path / "out")
+    # It decodes FP8 to bfloat16, which holds MXFP4's values exactly but rounds those.
+    assert_each_layer_computes_the_same(theirs.to(torch.float32), tmp_path / "out", 0.02)
 
 
 @each_scheme
@@ -91,3 +100,10 @@ def test_compressed_tensors_applies_the_rotation_that_we_record(source, scheme, 
     assert not mxfp4_layers(theirs)
     assert_computes_the_same(theirs, out)
     assert mxfp4_layers(AutoModelForCausalLM.from_pretrained(out))
+
+
+def test_a_calibrated_model_answers_in_transformers_without_us(cli, tmp_path):
+    assert cli("convert", SMOLLM2, tmp_path / "out", "--calibrate").status == 0
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert not mxfp4_layers(model)
+    assert "Paris" in capital_of_france(model)

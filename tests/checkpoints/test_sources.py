@@ -52,6 +52,27 @@ def test_int4_int8_and_mxfp8_decode_to_compressed_tensors_own_values(tmp_path, m
     assert_converts_to(CHECKPOINTS / INTEGERS, values, tmp_path / "out")
 
 
+@pytest.mark.parametrize("fixture", ["ct-nvfp4", "quark-nvfp4"])
+def test_nvfp4_decodes_as_its_tool_does_and_is_called_lossy_twice(fixture, cli, tmp_path):
+    source = CHECKPOINTS / fixture
+    values, expected = decoded(source), json.loads((source / "decoded.sha256.json").read_text())
+    assert {name: digest(weight.bfloat16()) for name, weight in values.items()} == expected
+    assert_converts_to(source, values, tmp_path / "out")
+    printed = " ".join(cli("convert", source, tmp_path / "again").out.split())
+    assert "14 layers in NVFP4. Quantizing them is lossy twice" in printed
+    with pytest.raises(MXFP4Error, match=r"but as NVFP4; .*convert"):
+        load_model(source)
+
+
+def test_modelopts_config_for_nvfp4_is_read(tmp_path):
+    """Its tensors are named as Quark's are."""
+    stated = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]}
+    source = edited_copy(
+        "quark-nvfp4", tmp_path / "in", lambda c: c.update(quantization_config=stated)
+    )
+    assert_converts_to(source, decoded(CHECKPOINTS / "quark-nvfp4"), tmp_path / "out")
+
+
 def test_integer_layers_beside_mxfp4_ones_load_decoded(tmp_path):
     name, values = "model.layers.0.self_attn.o_proj", decoded(CHECKPOINTS / INTEGERS)
     mxfp4 = read_config(CHECKPOINTS / "ct-mxfp4")["quantization_config"]["config_groups"]["group_0"]

@@ -12,7 +12,7 @@ from mxfp4_linear.checkpoints.files.tensor_files import StoredTensor
 # For activations and KV caches. They mean nothing once the weights are decoded.
 RUNTIME_SCALE_NAMES = (
     *("input_scale", "input_scale_ub", "activation_scale", "output_scale", "input_zero_point"),
-    "input_global_scale",
+    *("input_global_scale", "input_scale_2"),
     *("q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale"),
 )
 

@@ -166,8 +166,6 @@ def _is_mxfp4(spec: Any) -> bool:
 def _describe(spec: Any) -> str:
     if spec is None:
         return "unquantized"
-    if _is_float(spec, 4) and spec.get("group_size") == 16:
-        return "NVFP4 (fp4 in groups of 16)"
     keys = ("strategy", "group_size", "scale_dtype", "dynamic")
     details = ", ".join(f"{key} = {spec[key]}" for key in keys if spec.get(key) is not None)
     kind = "fp" if spec.get("type") == "float" else spec.get("type")

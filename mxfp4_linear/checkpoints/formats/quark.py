@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from mxfp4_linear.checkpoints.encodings import fp8
+from mxfp4_linear.checkpoints.encodings import fp8, nvfp4
 from mxfp4_linear.checkpoints.encodings.scales import block_size
 from mxfp4_linear.checkpoints.formats import rotation
 from mxfp4_linear.checkpoints.formats.description import (
@@ -153,8 +153,12 @@ def _setting(entry: Mapping[str, Any]) -> Setting | None:
         )
         size = block_size(weight.get("block_size") or block)
         return Setting(fp8.Fp8.label, block=size, by_token=by_token)
+    if _is_nvfp4(weight):
+        return Setting(nvfp4.Nvfp4.label)
     if not _is_mxfp4(weight):
-        raise MXFP4Error(f"the weights are {_describe(weight)}; only MXFP4 and FP8 can be read")
+        raise MXFP4Error(
+            f"the weights are {_describe(weight)}; only MXFP4, NVFP4 and FP8 can be read"
+        )
     if inputs is None:
         return Setting(W4A16.name)
     if _is_mxfp4(inputs) and inputs.get("is_dynamic", True):
@@ -193,12 +197,18 @@ def _is_mxfp4(spec: Any) -> bool:
     )
 
 
+def _is_nvfp4(spec: Any) -> bool:
+    """A list quantizes the scales in turn."""
+    match spec:
+        case [{"dtype": "fp4", "group_size": nvfp4.GROUP_SIZE}, {"dtype": "fp8_e4m3"}]:
+            return True
+    return False
+
+
 def _describe(spec: Any) -> str:
     if spec is None:
         return "unquantized"
-    first = spec if isinstance(spec, Mapping) else spec[0]  # a list quantizes the scales in turn
-    if (first.get("dtype"), first.get("group_size")) == ("fp4", 16):
-        return "NVFP4 (fp4 in groups of 16)"
+    first = spec if isinstance(spec, Mapping) else spec[0]
     keys = ("qscheme", "group_size", "scale_format", "is_dynamic")
     details = ", ".join(f"{key} = {first[key]}" for key in keys if first.get(key) is not None)
     return f"{first.get('dtype')} ({details})"
