@@ -23,7 +23,7 @@ def test_the_model_writes_its_own_text(cli, source_with_tokenizer, tmp_path):
         options = ["--scheme", "w4a8", "--calibrate", "--calibration-tokens", 256, "--seed", seed]
         outcome = cli("convert", source_with_tokenizer, tmp_path / name, *options)
         assert "calibrated" in outcome.out
-        assert "Plain rounding" not in outcome.out
+        assert "round-to-nearest" not in outcome.out
         return (tmp_path / name / "model.safetensors").read_bytes()
 
     assert calibrate("a", 1) == calibrate("b", 1) != calibrate("c", 2)

@@ -111,7 +111,7 @@ def test_a_static_scale_is_written_as_quark_writes_it():
     assert is_part_of(output.config(), quantization_of("quark-w4a8-static"))
 
 
-def test_w4a8_is_written_in_the_dialect_that_stock_vllm_reads(tmp_path):
+def test_w4a8_is_written_in_the_format_that_stock_vllm_reads(tmp_path):
     assert (
         convert(SOURCE, tmp_path / "out", scheme="w4a8").output.format_name == "compressed-tensors"
     )

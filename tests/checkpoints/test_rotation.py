@@ -95,7 +95,7 @@ def test_the_command_warns_where_rotation_hurts(scheme, cli, tmp_path):
     assert json.loads(cli("inspect", tmp_path / "out", "--json").out)["rotated"]
 
 
-def test_quarks_dialect_records_the_same_rotated_model(tmp_path):
+def test_quarks_format_records_the_same_rotated_model(tmp_path):
     for format_name in ("quark", "compressed-tensors"):
         convert(
             SOURCE, tmp_path / format_name, rotate=True, format_name=format_name, ignore=["o_proj"]
