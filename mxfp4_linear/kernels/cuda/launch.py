@@ -47,10 +47,11 @@ def load(program: Program, problem: Problem, device_index: int) -> nvidia.Kernel
 
 
 def _bind(
-    kernels: list[nvidia.Kernel], launches: list[Launch], stream: int, call: Call
+    kernels: list[nvidia.Kernel], launches: list[Launch], stream: int, call: Call, *maps: bytes
 ) -> list[nvidia.Launch]:
+    packed = bytes(call)
     return [
-        kernel.bind(stream, *launch[:4], bytes(call), *launch.tensor_maps)
+        kernel.bind(stream, *launch[:4], packed, *(maps if launch.takes_maps else ()))
         for kernel, launch in zip(kernels, launches, strict=True)
     ]
 
@@ -62,16 +63,24 @@ class _Projection:
         if plan.split(problem.k).count != plan.k_parts:
             raise ValueError(f"{plan} would leave a split of K = {problem.k} empty")
         self.problem, self.plan, self._device_index = problem, plan, device_index
-        self._fields = problem_fields(problem)
         self._kernels = [load(each, problem, device_index) for each in plan.programs(problem)]
         self.row_bytes = plan.prepared_row_bytes(problem)
+        # A server's mixed steps each bring a new token count, which all layers of a shape share.
+        self._template = functools.lru_cache(_REMEMBERED_CALLS)(self._for_tokens)
+
+    def _for_tokens(self, tokens: int, may_be_wide: bool) -> tuple[Call, list[Launch]]:
+        fields = problem_fields(self.problem) | self.plan.call_fields(self.problem, tokens)
+        call = Call(tokens=tokens, has_wide_tokens=may_be_wide, **fields)
+        return call, self.plan.launches(self.problem, call)
 
     def bind(self, stream: int, tokens: int, **fields: Any) -> list[nvidia.Launch]:
         """`fields` has the rest of the `Call`."""
-        of_plan = self.plan.call_fields(self.problem, tokens)
-        call = Call(tokens=tokens, **self._fields, **of_plan, **fields)
-        launches = self.plan.launches(self.problem, call, self._device_index)
-        return _bind(self._kernels, launches, stream, call)
+        template, launches = self._template(tokens, "has_wide_tokens" in fields)
+        call = Call.from_buffer_copy(template)
+        for name, value in fields.items():
+            setattr(call, name, value)
+        maps = self.plan.tensor_maps(self.problem, call, self._device_index)
+        return _bind(self._kernels, launches, stream, call, *maps)
 
 
 class _Launcher(ABC):
@@ -85,6 +94,7 @@ class _Launcher(ABC):
         # PyTorch hands out the same addresses step after step, so most calls pack nothing.
         remember = functools.lru_cache(_REMEMBERED_CALLS)
         self._scratch_bytes = remember(lambda tokens: total_bytes(self._parts(self._chunk(tokens))))
+        self._chunks = remember(self._cut_into_chunks)
         self._launches = remember(self._bind_launches)
 
     def _run(self, tokens: int, *operands: object) -> None:
@@ -100,12 +110,15 @@ class _Launcher(ABC):
     def _bind_launches(
         self, stream: int, tokens: int, scratch: int, *operands: Any
     ) -> list[nvidia.Launch]:
-        size = self._chunk(tokens)
-        parts = lay_out(scratch, self._parts(size))
-        chunks = (range(first, min(first + size, tokens)) for first in range(0, tokens, size))
+        chunks, parts = self._chunks(tokens, scratch)
         return [
             each for rows in chunks for each in self._bind_chunk(stream, rows, parts, *operands)
         ]
+
+    def _cut_into_chunks(self, tokens: int, scratch: int) -> tuple[list[range], dict[str, int]]:
+        size = self._chunk(tokens)
+        chunks = [range(first, min(first + size, tokens)) for first in range(0, tokens, size)]
+        return chunks, lay_out(scratch, self._parts(size))
 
     def _projections_parts(self, rows: int) -> dict[str, int]:
         """They run one after another, so they share their scratch memory."""

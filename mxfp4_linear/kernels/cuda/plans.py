@@ -34,7 +34,7 @@ class Launch(NamedTuple):
     threads: int
     shared_bytes: int
     pdl: bool
-    tensor_maps: tuple[bytes, ...] = ()
+    takes_maps: bool = False  # the plan's `tensor_maps`, as further arguments
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,11 @@ class CudaPlan(Plan, ABC):
         """In launch order. None depends on N or K, so layers share them."""
 
     @abstractmethod
-    def launches(self, problem: Problem, call: Call, device_index: int) -> list[Launch]:
-        """One for each program."""
+    def launches(self, problem: Problem, call: Call) -> list[Launch]:
+        """One for each program. They may not depend on where the call's tensors lie."""
+
+    def tensor_maps(self, problem: Problem, call: Call, device_index: int) -> tuple[bytes, ...]:
+        return ()
 
     @abstractmethod
     def input_steps(self, problem: Problem) -> int:

@@ -97,7 +97,7 @@ class DecodePlan(CudaPlan):
     def input_steps(self, problem: Problem) -> int:
         return self.chunk_steps
 
-    def launches(self, problem: Problem, call: Call, device_index: int) -> list[Launch]:
+    def launches(self, problem: Problem, call: Call) -> list[Launch]:
         is_alone = is_hopper(problem) and self.blocks_on_an_sm(problem) == 1
         shared = self.exclusive_bytes if is_alone else self.shared_bytes
         return [Launch(self.grid(problem, call.tokens), self.threads, shared, self.overlap)]

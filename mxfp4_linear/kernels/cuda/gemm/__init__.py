@@ -95,15 +95,18 @@ class GemmPlan(CudaPlan):
         blocks = super().grid(problem, tokens)
         return blocks if self.k_parts > 1 else min(blocks, problem.architecture.compute_units)
 
-    def launches(self, problem: Problem, call: Call, device_index: int) -> list[Launch]:
+    def launches(self, problem: Problem, call: Call) -> list[Launch]:
         is_staged = transforms_input(problem)
-        start, box = call.scratch if is_staged else call.x, (128, call.tile_tokens)
-        inputs = nvidia.tensor_map(
-            device_index, start, (2 * call.k, call.tokens), (2 * call.k,), box
-        )
         shape = self.grid(problem, call.tokens), self.threads, self.exclusive_bytes
-        gemm = Launch(*shape, self.overlap or is_staged, (inputs,))
+        gemm = Launch(*shape, self.overlap or is_staged, takes_maps=True)
         return [prepare_input.launch(problem, self, call), gemm] if is_staged else [gemm]
+
+    def tensor_maps(self, problem: Problem, call: Call, device_index: int) -> tuple[bytes, ...]:
+        start, sizes = (
+            call.scratch if transforms_input(problem) else call.x,
+            (2 * call.k, call.tokens),
+        )
+        return (nvidia.tensor_map(device_index, start, sizes, sizes[:1], (128, call.tile_tokens)),)
 
     def family(self, problem: Problem) -> str:
         return self.kernel
@@ -152,10 +155,10 @@ class ScratchSplitPlan(GemmPlan):
     def scratch_parts(self, problem: Problem, rows: int) -> dict[str, int]:
         return {"scratch": self.splits * rows * round_up(problem.n, 32) * 4}
 
-    def launches(self, problem: Problem, call: Call, device_index: int) -> list[Launch]:
+    def launches(self, problem: Problem, call: Call) -> list[Launch]:
         threads = 32 * self.gather_warps
         blocks = ceil_div(call.tokens, self.gather_tokens) * ceil_div(problem.n, threads)
-        return [*super().launches(problem, call, device_index), Launch(blocks, threads, 0, True)]
+        return [*super().launches(problem, call), Launch(blocks, threads, 0, True)]
 
 
 def candidates(problem: Problem) -> Iterator[GemmPlan]:

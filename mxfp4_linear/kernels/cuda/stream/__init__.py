@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from mxfp4_linear.intmath import ceil_div, round_up
 from mxfp4_linear.kernels.cuda import cost, experts, prepare_input, programs
-from mxfp4_linear.kernels.cuda.call import Call, Matrix
+from mxfp4_linear.kernels.cuda.call import Call
 from mxfp4_linear.kernels.cuda.plans import (
     MAX_CLUSTER_BLOCKS,
     MAX_QUEUE,
@@ -146,25 +146,26 @@ class StreamPlan(StreamResources):
         blocks = super().grid(problem, tokens)
         return blocks if self.divides_k else min(self.blocks, blocks)
 
-    def launches(self, problem: Problem, call: Call, device_index: int) -> list[Launch]:
-        gated = problem.operation.gated
-        weight = outputs = self._codes_map(problem, call.weight, device_index)
-        gate = self._codes_map(problem, call.gate, device_index) if gated else weight
-        if self.tma_stores:
-            sizes, box = (2 * call.n, call.prepared_rows), (64 if gated else 128, 8)
-            outputs = nvidia.tensor_map(device_index, call.y, sizes, sizes[:1], box)
+    def launches(self, problem: Problem, call: Call) -> list[Launch]:
         shape = self.grid(problem, call.tokens), self.threads, self.exclusive_bytes
         return [
             prepare_input.launch(problem, self, call, self.float8 or not call.has_wide_tokens),
-            Launch(*shape, True, (weight, gate, outputs)),
+            Launch(*shape, pdl=True, takes_maps=True),
         ]
 
-    def _codes_map(self, problem: Problem, matrix: Matrix, device_index: int) -> bytes:
-        """As [tile of 16 rows][line][128 bytes]. K's padding is left out, and arrives as zeros."""
-        tiles = round_up(problem.n, 32) // 16 * (problem.routing.experts if problem.routing else 1)
-        sizes, strides = (128, problem.k // 16, tiles), (128, round_up(problem.k, CHUNK) * 8)
-        box = (128, self.chunk // 16, self.rows * problem.n // matrix_rows(problem) // 16)
-        return nvidia.tensor_map(device_index, matrix[0], sizes, strides, box)
+    def tensor_maps(self, problem: Problem, call: Call, device_index: int) -> tuple[bytes, ...]:
+        """Codes are [tile of 16 rows][line][128 bytes]. K's padding is left out, and reads as 0."""
+        gated, n, k = problem.operation.gated, problem.n, problem.k
+        sizes = 128, k // 16, round_up(n, 32) // 16 * (call.experts or 1)
+        box = 128, self.chunk // 16, self.rows // (32 if gated else 16)
+        layout = sizes, (128, round_up(k, CHUNK) * 8), box
+        weight = gate = outputs = nvidia.tensor_map(device_index, call.weight[0], *layout)
+        if gated:
+            gate = nvidia.tensor_map(device_index, call.gate[0], *layout)
+        if self.tma_stores:
+            lines = (2 * n, call.prepared_rows), (2 * n,), (64 if gated else 128, 8)
+            outputs = nvidia.tensor_map(device_index, call.y, *lines)
+        return weight, gate, outputs
 
     def family(self, problem: Problem) -> str:
         kind = "grouped" if problem.routing else "teams" if self.divides_k else "stream"

@@ -34,7 +34,9 @@ class Multiplier {
   // The sums start at zero.
   template <int COUNT>
   __device__ void multiply(float (&sums)[TILES][COUNT], int chunks) {
-    if constexpr (IS_FLOAT8) {
+    if constexpr (IS_FLOAT8 && 2 * COUNT < 64) {
+      multiply_few_tokens(sums[0], chunks);
+    } else if constexpr (IS_FLOAT8) {
       multiply_in_runs(sums[0], chunks);
     } else {
 #pragma unroll 1
@@ -105,9 +107,45 @@ class Multiplier {
     inputs.release();
   }
 
-  // The float8 loop is a software pipeline, since a warp stalls while it starts instructions, and
-  // shared memory is slow beside them. One group of instructions runs, the next is decoded, and the
-  // step after that is loaded.
+  // Where memory is the limit, what counts is to hand each stage back at once.
+  template <int COUNT>
+  __device__ void multiply_few_tokens(float (&sums)[COUNT], int chunks) {
+    float run[COUNT] = {};
+#pragma unroll 1
+    for (int in_run = 0; chunks > 0; --chunks) {
+      weights.await_filled();
+#pragma unroll
+      for (int step = 0; step < 2; ++step) {
+        Float8Pipeline loaded;
+        load_step(loaded, weights.stage, step, [] {});
+        u32 fragments[4][4];
+#pragma unroll
+        for (int word = 0; word < 4; ++word) {
+          decode_float8_word(fragments[word], loaded.words, loaded.magnitudes, word);
+        }
+        if (step == 1) inputs_in_use = inputs.drained(), inputs.advance();
+        const u32 stage = await_inputs();
+        begin_wgmmas();
+#pragma unroll
+        for (int word = 0; word < 4; ++word) {
+          wgmma(run, fragments[word], stage_slice(stage, word), in_run + step + word > 0);
+        }
+        commit_wgmmas();
+      }
+      release_weights();
+      await_wgmmas<0>();
+      arrive(inputs_in_use), inputs.release();
+      pin(run);
+      if (++in_run < RUN_CHUNKS && chunks > 1) continue;
+      in_run = 0;
+#pragma unroll
+      for (int index = 0; index < COUNT; ++index) sums[index] += run[index];
+    }
+  }
+
+  // With more tokens the loop is a software pipeline, since a warp stalls while it starts
+  // instructions, and shared memory is slow beside them. One group of instructions runs, the next
+  // is decoded, and the step after that is loaded.
   struct Float8Pipeline {
     u32 fragments[WORDS][4];
     uint4 words[2];
@@ -116,8 +154,8 @@ class Multiplier {
 
   // `meanwhile` runs while the scales are on their way.
   template <class Meanwhile>
-  __device__ void load_step(Float8Pipeline& next, u32 stage, int step, bool wanted,
-                            Meanwhile meanwhile) const {
+  __device__ void load_step(Float8Pipeline& next, u32 stage, int step, Meanwhile meanwhile,
+                            bool wanted = true) const {
     int scales[2] = {};
     if (wanted) scales[0] = scale(stage, step, 0), scales[1] = scale(stage, step, 1);
     meanwhile();
@@ -128,14 +166,8 @@ class Multiplier {
     }
   }
 
-  __device__ void load_first_step(Float8Pipeline& next) const {
-    weights.await_filled();
-    load_step(next, weights.stage, 0, true, [] {});
-  }
-
   // `first` counts a chunk's eight words. Past a segment's last chunk it decodes stale ones, since
   // the compiler serializes instructions whose operands depend on a branch.
-  template <bool LOOKS_AHEAD>
   __device__ void decode_group(Float8Pipeline& next, int first, bool is_last_chunk) const {
     const auto decode = [&] {
 #pragma unroll
@@ -144,21 +176,18 @@ class Multiplier {
       }
     };
     if (first + WORDS == 4)
-      return load_step(next, weights.stage, 1, first || !is_last_chunk, decode);
-    if (first + WORDS < 8 || !LOOKS_AHEAD) return decode();
+      return load_step(next, weights.stage, 1, decode, first || !is_last_chunk);
+    if (first + WORDS < 8) return decode();
     Pipeline<DEPTH> source = weights;
     if (!is_last_chunk) source.advance();
     source.await_filled();
-    load_step(next, source.stage, 0, true, decode);
+    load_step(next, source.stage, 0, decode);
   }
 
   // Leaves its last group running, and the next chunk's first decoded.
   template <int COUNT>
   __device__ void start_chunk(float (&run)[COUNT], Float8Pipeline& next, bool continues,
                               bool is_last) {
-    // Loading from the next chunk holds two stages at once, which is too dear where memory is the
-    // limit.
-    constexpr bool LOOKS_AHEAD = 2 * COUNT >= 64;
     u32 stage;
 #pragma unroll
     for (int first = 0; first < 8; first += WORDS) {
@@ -169,15 +198,14 @@ class Multiplier {
         wgmma(run, next.fragments[word - first], stage_slice(stage, word % 4), continues || word);
       }
       commit_wgmmas();
-      if (first == (LOOKS_AHEAD ? 8 - WORDS : 4)) release_weights();
+      if (first + WORDS == 8) release_weights();
       await_wgmmas<1>();
       if (first % 4 == 0) {
         if (continues || first) arrive(inputs_in_use);
         inputs_in_use = inputs.drained();
         inputs.advance();
       }
-      if (!LOOKS_AHEAD && first + WORDS == 8 && !is_last) load_first_step(next);
-      decode_group<LOOKS_AHEAD>(next, (first + WORDS) % 8, is_last);
+      decode_group(next, (first + WORDS) % 8, is_last);
     }
   }
 
@@ -185,8 +213,9 @@ class Multiplier {
   __device__ void multiply_in_runs(float (&run)[COUNT], int chunks) {
     float earlier[COUNT] = {};
     Float8Pipeline next;
-    load_first_step(next);
-    decode_group<false>(next, 0, false);
+    weights.await_filled();
+    load_step(next, weights.stage, 0, [] {});
+    decode_group(next, 0, false);
 #pragma unroll 1
     do {
       // Unrolled: the compiler would reserve, in all of the kernel, the registers of instructions
