@@ -47,15 +47,24 @@ def check(problem: Problem, launch: Launcher, tokens: int, device: torch.device)
 
 def _allowed_error(sample: Sample, expected: torch.Tensor) -> torch.Tensor:
     problem = sample.problem
-    # Hopper's FP8 instructions cut each product, and those of FP8 inputs have more bits to lose.
-    is_coarse = problem.architecture.is_nvidia and problem.operation.scheme.input_bits == 8
     allowed = torch.finfo(problem.dtype).eps * expected.abs()
-    allowed += SUM_TOLERANCE * (1 + is_coarse) * typical(expected)
+    allowed += _sum_tolerance(problem) * typical(expected)
     if problem.operation.activation or problem.operation.norm:
         for lean in (-1, 1):
             moved = sample.expected(lean) - expected
             allowed += moved.abs() + _DOUBT_TOLERANCE * typical(moved)
     return allowed
+
+
+def _sum_tolerance(problem: Problem) -> float:
+    """NVIDIA's FP8 instructions cut each product, and Hopper's sums stay there for 768 of them.
+
+    On an H200 that moved the worst of a million outputs by 1.5 times `SUM_TOLERANCE`.
+    """
+    card, scheme = problem.architecture, problem.operation.scheme
+    if card.capability == 90 and scheme.rounds_inputs:
+        return 4 * SUM_TOLERANCE
+    return SUM_TOLERANCE * (2 if card.is_nvidia and scheme.input_bits == 8 else 1)
 
 
 def _compare(

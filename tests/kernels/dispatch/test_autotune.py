@@ -177,7 +177,9 @@ def test_forced_on_it_times_layers_fused_calls_and_experts_once(monkeypatch):
     weight, x = oracle.random_weight(2048, 2048), oracle.random_input(16, 2048)
     layer = MXFP4Linear.from_packed(*weight, scheme="w4a4")
     fused = FusedLinear(layer, gate=layer, activation="silu")
-    model = torch.nn.ModuleList([layer, fused, Case().module]).cuda()
+    block = Case().module
+    block.top_k = 2
+    model = torch.nn.ModuleList([layer, fused, block]).cuda()
     started = time.monotonic()
     warm_up(model, max_tokens=16)
     table, timings = tuning.read(execute.architecture_of(torch.device("cuda", 0))), timed["all"]

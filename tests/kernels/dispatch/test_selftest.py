@@ -7,7 +7,7 @@ import torch
 
 from mxfp4_linear.kernels import reference
 from mxfp4_linear.kernels.dispatch import selftest
-from mxfp4_linear.kernels.hardware import CPU
+from mxfp4_linear.kernels.hardware import CPU, H100
 from mxfp4_linear.kernels.problem import Problem, Routing
 from mxfp4_linear.operation import ACTIVATIONS, SCHEMES, W4A8, W4A16, Operation
 from tests import hopper_sums, oracle
@@ -53,8 +53,9 @@ EXPERTS_FAULTS = {
     ],
     ids=["fused", "experts"],
 )
-def test_it_tells_right_from_wrong(scheme, options, faults):
-    problem = problem_of(scheme, **GATED, **options)
+@pytest.mark.parametrize("card", [CPU, H100], ids=["exact sums", "FP8 sums"])
+def test_it_tells_right_from_wrong(scheme, options, faults, card):
+    problem = replace(problem_of(scheme, **GATED, **options), architecture=card)
     check(problem)
     for name, fault in faults.items():
         with pytest.raises(selftest.WrongResult):
