@@ -128,7 +128,7 @@ def _updates(
         elif f"{bare}.0.down_proj" in names and lengths is None:
             yield from _split_among_experts(source, names, path, a, b, config)
         else:
-            raise MXFP4Error(f"the source has no layer {path}; is it the adapter's base model?")
+            raise MXFP4Error(f"the source has no layer {path}; if it is the base model, {_REMEDY}")
 
 
 def _split_among_experts(

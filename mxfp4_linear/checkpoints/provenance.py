@@ -24,8 +24,9 @@ _MAX_CARD_CHARACTERS = 1 << 20
 # They are true of the source alone.
 _STALE_METADATA = ("model-index", "base_model_relation", "new_version", "quantized_by", "doi")
 _STALE_TAGS = re.compile(
-    r"onnx|gguf|openvino|coreml|mlx|transformers\.js|(nv|mx)?fp[48]|int[48]|\d+-bit"
+    r"onnx|gguf|openvino|coreml|mlx|transformers\.js|(nv|mx)?fp[48]|int[48]|\d+-bit|base_model:.*"
 )
+_LOCAL_PATH = re.compile(r"([~.]{0,2}/|[A-Za-z]:\\)[^\n]*")
 _USES = {
     "engines": "vllm serve MODEL --quantization mxfp4_linear\n"
     "python -m sglang.launch_server --model-path MODEL --quantization mxfp4_linear",
@@ -69,7 +70,13 @@ def model_card(
     checkpoint: Checkpoint, metadata: dict[str, Any], output: Output | None, recipe: dict[str, Any]
 ) -> str:
     """Without `output`, it is the card of a dequantized model."""
-    metadata = {key: value for key, value in metadata.items() if key not in _STALE_METADATA}
+    metadata = {
+        key: [each for each in value if not _is_path(each)] if isinstance(value, list) else value
+        for key, value in metadata.items()
+        if key not in _STALE_METADATA and not _is_path(value)
+    }
+    if metadata.get("library_name") == "peft":  # the card of an adapter that is now merged
+        metadata["library_name"] = "transformers"
     for key in ("base_model", "datasets"):  # trainers write paths there
         if names := [name for name in _listed(metadata.pop(key, None)) if _is_on_the_hub(name)]:
             metadata[key] = names
@@ -123,6 +130,10 @@ def _listed(value: Any) -> list[str]:
     return [
         each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)
     ]
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str) and bool(_LOCAL_PATH.fullmatch(value))
 
 
 def _is_on_the_hub(name: str) -> bool:

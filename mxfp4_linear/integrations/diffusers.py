@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from diffusers.configuration_utils import FrozenDict
 from diffusers.quantizers import DiffusersQuantizer, auto
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from mxfp4_linear.checkpoints.formats import diffusers as diffusers_format
 from mxfp4_linear.errors import MXFP4Error, naming
 from mxfp4_linear.format import quantize
 from mxfp4_linear.model.linears import quantized_layers
+from mxfp4_linear.model.restore import restore_float_layers
 from mxfp4_linear.model.scan import scan
 from mxfp4_linear.nn.experts import MXFP4Experts
 from mxfp4_linear.nn.linear import MXFP4Linear
@@ -100,6 +102,16 @@ class Quantizer(DiffusersQuantizer):
 def register() -> None:
     auto.AUTO_QUANTIZATION_CONFIG_MAPPING[_Method.MXFP4_LINEAR] = StoredConfig
     auto.AUTO_QUANTIZER_MAPPING[_Method.MXFP4_LINEAR] = Quantizer
+
+
+def dequantize(model: Any) -> Any:
+    restore_float_layers(model, {})
+    model._internal_dict = FrozenDict(
+        {k: v for k, v in model.config.items() if k != "quantization_config"}
+    )
+    for name in ("hf_quantizer", "quantization_method"):
+        vars(model).pop(name, None)
+    return model
 
 
 def write(save: Callable[..., None], model: Any, folder: Path, options: dict[str, Any]) -> None:

@@ -28,6 +28,7 @@ def extend_transformers(modeling: Any) -> None:
 
 def extend_diffusers(modeling: Any) -> None:
     wrap(modeling.ModelMixin, "save_pretrained", partial(_save, _write_diffusers))
+    wrap(modeling.ModelMixin, "dequantize", _dequantize_diffusers)
     wrap(modeling.ModelMixin, "num_parameters", _count_packed_too)
 
 
@@ -84,6 +85,12 @@ def _dequantize(dequantize: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
 
         return MXFP4Quantizer(LoadingConfig()).dequantize(model, *args, **kwargs)
     return dequantize(model, *args, **kwargs)
+
+
+def _dequantize_diffusers(stock: Any, model: Any) -> Any:
+    from mxfp4_linear.integrations.diffusers import dequantize
+
+    return dequantize(model) if quantized_layers(model) else stock(model)
 
 
 def _count_packed_too(

@@ -1,10 +1,10 @@
-"""Gives a Transformers model its float modules back, with rotation and smoothing undone."""
+"""Gives a model its float modules back, with rotation and smoothing undone."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from mxfp4_linear.checkpoints.smoothing_record import unsmoothed
 from mxfp4_linear.errors import MXFP4Error
@@ -20,10 +20,10 @@ _BLOCKS = MXFP4Experts, expert_loop.ExpertLoop
 
 
 @torch.no_grad()
-def restore_float_layers(model: Any) -> None:
-    """All of them, or after an error none."""
+def restore_float_layers(model: nn.Module, config: Mapping[str, Any]) -> None:
+    """All of them, or after an error none. `config` is that of its language model."""
     _check(model)
-    backup, config = Backup(model), model.config.get_text_config().to_dict()
+    backup = Backup(model)
     restored: dict[nn.Module, nn.Module] = {}  # one module can stand at several names
     try:
         for path in _paths(model, _BLOCKS):
@@ -77,7 +77,11 @@ def _float_weight(layer: Any) -> torch.Tensor:
 def _float_layer(layer: QuantizedLinear, is_conv1d: bool) -> nn.Module:
     n, k, weight = layer.out_features, layer.in_features, _float_weight(layer)
     with torch.device("meta"):
-        linear: nn.Module = Conv1D(n, k) if is_conv1d else nn.Linear(k, n, bias=False)
+        linear: nn.Module = nn.Linear(k, n, bias=False)
+        if is_conv1d:
+            from transformers.pytorch_utils import Conv1D  # diffusers' users may lack it
+
+            linear = Conv1D(n, k)
     linear.weight = nn.Parameter(weight.T.contiguous() if is_conv1d else weight)
     if layer.bias is not None:
         linear.bias = _source_vector(layer, "bias")

@@ -47,6 +47,16 @@ def test_it_refuses_what_the_real_run_does(changes, flags, message, cli, ids_fil
     assert message in cli(*command).status
 
 
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [("adapter_config.json", "--adapter"), ("model.fp16.safetensors", "to model.safetensors")],
+)
+def test_a_folder_without_the_usual_weights_gets_advice(name, advice, cli, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / name).touch()
+    assert advice in cli("convert", tmp_path / "in", tmp_path / "out", "--dry-run").status
+
+
 def test_a_destination_that_is_taken_is_refused(cli, tmp_path):
     (tmp_path / "kept").touch()
     assert "exists" in cli("convert", SOURCE, tmp_path, "--dry-run").status

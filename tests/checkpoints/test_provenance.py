@@ -11,7 +11,8 @@ CARD = """---
 license: llama3.1
 language: [de, en]
 extra_gated_prompt: Nur für Forschung
-tags: [chat, onnx]
+tags: [chat, onnx, 'base_model:adapter:/home/me/base', /home/me]
+model_name: /home/me/run
 base_model: /home/me/base
 datasets: [HuggingFaceH4/ultrachat_200k, ./private/train.jsonl]
 model-index: [{name: mine, results: []}]

@@ -170,3 +170,13 @@ def test_loading_onto_the_gpu(device):
     torch.testing.assert_close(
         logits(model).cpu(), logits(load_model(folder)), atol=0.02, rtol=0.02
     )
+
+
+def test_further_arguments_go_to_from_pretrained():
+    folder = CHECKPOINTS / "ct-mxfp4"
+    model = load_model(folder, attn_implementation="eager", use_cache=False, torch_dtype="float32")
+    assert (model.config._attn_implementation, model.config.use_cache) == ("eager", False)
+    assert (model.dtype, load_model(folder, dtype="auto").dtype) == (torch.float32, torch.bfloat16)
+    for name in ("attention", "variant"):
+        with pytest.raises(MXFP4Error, match=name):
+            load_model(folder, **{name: "other"})

@@ -70,9 +70,11 @@ def test_the_three_uses_agree_and_the_way_back_works(rotate, cli, tmp_path):
     assert cli("dequantize", tmp_path / "out", tmp_path / "float").status == 0
     for layer in mxfp4_layers(model).values():
         layer.scheme = "w4a16"
-    restored = load(tmp_path / "float")
-    assert not mxfp4_layers(restored)
-    torch.testing.assert_close(sample(restored), sample(model), atol=1e-4, rtol=1e-4)
+    expected = sample(model)
+    load(tmp_path / "out").dequantize().save_pretrained(tmp_path / "saved")
+    for restored in (load(tmp_path / "float"), load(tmp_path / "saved"), model.dequantize()):
+        assert not mxfp4_layers(restored)
+        torch.testing.assert_close(sample(restored), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_pipelines_folder_is_refused_with_its_parts(cli, tmp_path):

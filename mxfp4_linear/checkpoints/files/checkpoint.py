@@ -34,6 +34,7 @@ INDEX_FILE = "model.safetensors.index.json"
 DIFFUSERS_FILE = "diffusion_pytorch_model.safetensors"
 MODEL_CARD = "README.md"
 
+_VARIANT = re.compile(r"(diffusion_pytorch_)?model\.\w+\.safetensors")
 SMOOTHING_FILE = "smoothing/factors.safetensors"  # engines load every such file at the top
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
@@ -185,10 +186,8 @@ def read_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / CONFIG_FILE)
     with naming(str(folder / CONFIG_FILE)):
         limits.check_sizes(config)
-    if (
-        isinstance(config.get("quantization"), dict) and "bits" in config["quantization"]
-    ):  # as MLX has it
-        config.setdefault("quantization_config", config["quantization"])
+    if isinstance(of_mlx := config.get("quantization"), dict) and "bits" in of_mlx:
+        config.setdefault("quantization_config", of_mlx)
     is_described = any(part.get("quantization_config") for part in (config, text_config(config)))
     if not is_described and (folder / _MODELOPT_FILE).exists():  # as older ModelOpt exports are
         described = read_json(folder / _MODELOPT_FILE).get("quantization")
@@ -211,6 +210,11 @@ def weight_files(folder: Path) -> list[Path]:
             raise MXFP4Error(
                 "this is a pipeline; give the folder of one model, such as transformer/"
             )
+        if ADAPTER_FILES[0] in names:
+            raise MXFP4Error("this is only an adapter; give its base model, and this as --adapter")
+        for name in filter(_VARIANT.fullmatch, names):
+            usual = f"{name.partition('.')[0]}.safetensors"
+            raise MXFP4Error(f"{name} is a variant; to use it, link or copy it to {usual}")
         if not any(name.startswith("pytorch_model") for name in names):
             refuse_other_formats(names)
         if pickles := [name for name in names if name.endswith(_PICKLE_SUFFIXES)]:

@@ -40,7 +40,7 @@ NO_WEIGHTS = torch.device("meta")  # for `build_model`, to check the model witho
 def load_model(
     checkpoint: Location,
     device: torch.device | str = "cpu",
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     *,
     scheme: str | None = None,
     revision: str | None = None,
@@ -75,7 +75,10 @@ def load_model(
         ]:
             raise MXFP4Error(f"the model in {CONFIG_FILE} has no place for {summarize(unplaced)}")
 
-    model = build_model(opened, device, options.pop("torch_dtype", dtype), defer, **options)
+    asked = options.pop("torch_dtype", dtype)
+    named: dict[Any, Any] = {str(each).removeprefix("torch."): each for each in FLOAT_DTYPES}
+    chosen = None if asked == "auto" else named.get(asked, asked)  # as `from_pretrained` takes it
+    model = build_model(opened, device, chosen, defer, **options)
     model.config.quantization_config = model.hf_quantizer.quantization_config = config
     return model
 

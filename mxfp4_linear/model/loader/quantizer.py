@@ -95,7 +95,7 @@ class MXFP4Quantizer(HfQuantizer):
         del model.is_quantized
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
-        restore_float_layers(model)
+        restore_float_layers(model, model.config.get_text_config().to_dict())
         vars(model.config).pop(RECORD, None)
         return model if dtype in (None, model.config.dtype) else model.to(dtype)
 
