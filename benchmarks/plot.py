@@ -1,40 +1,36 @@
-"""Plot speed-up over bf16 against token count, for Llama-3's layers. publish.py calls it."""
+"""Plot one model's results from compare_in_vllm.py. publish.py calls it."""
 
-from statistics import geometric_mean
+from statistics import median
 
 import matplotlib.pyplot as plt
 
-from mxfp4_linear.bench.shapes import LLAMA_3_8B, LLAMA_3_70B
-
-MODELS = {"Llama-3-8B": LLAMA_3_8B, "Llama-3-70B": LLAMA_3_70B}
 STYLES = {
-    "w4a8": {"color": "#7048e8", "marker": "o"},
-    "w4a16": {"color": "#0b63ce", "marker": "o"},
-    "w4a4": {"color": "#d9480f", "marker": "o"},
-    "Humming W4A8": {"color": "#444444", "marker": "^", "label": "Humming W4A8 (stock vLLM)"},
-    "Humming W4A16": {"color": "#999999", "marker": "s"},
-    "plain read": {"color": "#2b8a3e", "linestyle": "--", "label": "only reading the weights"},
+    "stock": {"label": "stock MXFP4", "color": "#adb5bd"},
+    "fp8": {"label": "FP8", "color": "#5c6770"},
+    "w4a8": {"label": "mxfp4_linear w4a8", "color": "#7048e8"},
 }
+WIDTH = 0.27
 
 
-def plot(report, destination):
-    times = {
-        (row["contender"], row["m"], row["n"], row["k"]): row["microseconds"]
-        for row in report["results"]
-    }
+def plot(cases, destination):
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "speedup"})
-    figure, panels = plt.subplots(1, len(MODELS), figsize=(10, 4.5), layout="constrained")
-    for axes, (model, shapes) in zip(panels, MODELS.items(), strict=True):
-        tokens = sorted({shape.m for shape in shapes})
-        for name, style in STYLES.items():
-            if all((each, *shape) in times for shape in shapes for each in (name, "bf16")):
-                ratios = {shape: times["bf16", *shape] / times[name, *shape] for shape in shapes}
-                means = [geometric_mean(ratios[s] for s in shapes if s.m == m) for m in tokens]
-                axes.plot(tokens, means, **{"label": name} | style)
-        axes.axhline(1, color="black", linewidth=0.8)
-        axes.set(xscale="log", ylim=(0, 4.2), xlabel="tokens", title=f"{model}'s linear layers")
-        axes.set_xticks(tokens, map(str, tokens))
-        axes.minorticks_off()
-    panels[0].set_ylabel(f"speed-up over bf16 cuBLAS on {report['device']}")
-    panels[0].legend(frameon=False, loc="upper right")
+    plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
+    figure, (load, busy) = plt.subplots(
+        1, 2, figsize=(10, 3.8), width_ratios=(2, 3), layout="constrained"
+    )
+    stock = cases["stock"]["steps"]
+    for place, (name, style) in enumerate(STYLES.items()):
+        rates, steps = cases[name]["tokens_per_second"], cases[name]["steps"]
+        bar = load.bar(place, median(rates), 0.7, color=style["color"])
+        load.bar_label(bar, fmt="{:,.0f}", label_type="center", color="white" if place else "black")
+        load.plot([place] * len(rates), rates, "k.")
+        ratios = [stock[batch]["busy_ms"] / steps[batch]["busy_ms"] for batch in stock]
+        places = [index + (place - 1) * WIDTH for index in range(len(stock))]
+        busy.bar_label(busy.bar(places, ratios, WIDTH, **style), fmt="{:.2f}", fontsize=9)
+    load.set(title="Mixed load, by the wall clock (a dot for each run)", ylabel="tokens a second")
+    load.set_xticks(range(len(STYLES)), [style["label"] for style in STYLES.values()])
+    busy.set(title="Single steps, by the card's busy time", ylabel="speed-up", ylim=(0, 1.7))
+    busy.set_xticks(range(len(stock)), [f"batch {b}" if b.isdigit() else b for b in stock])
+    busy.legend(frameon=False, ncols=len(STYLES), loc="upper center")
+    figure.suptitle(f"Llama-3-8B's shape in vLLM, on an {cases['stock']['device']}")
     figure.savefig(destination, metadata={"Date": None})

@@ -1,17 +1,16 @@
-"""Make the tables of README.md and docs/performance.md, and the plot, from one run of `bench`.
+"""Make the tables of docs/performance.md and results/h200.md, and the plot.
 
-    python benchmarks/publish.py [benchmarks/results/h200.json]
+    python benchmarks/publish.py
 
-Each table replaces what stands between `<!-- table: NAME -->` and `<!-- end -->`. `TABLES` has the
-names. The plot needs matplotlib.
+It reads one run of `bench` and one of compare_in_vllm.py, from results/. Each table replaces what
+stands between `<!-- table: NAME -->` and `<!-- end -->`. The plot needs matplotlib.
 """
 
 import json
 import re
-import sys
 from functools import partial
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 from mxfp4_linear.bench.results import PARTS, by_token_range, shape_of, speedup
 from mxfp4_linear.bench.shapes import (
@@ -25,20 +24,19 @@ from mxfp4_linear.bench.shapes import (
 from mxfp4_linear.operation import SCHEMES
 
 ROOT = Path(__file__).parents[1]
-DATA = ROOT / "benchmarks" / "results" / "h200.json"
-PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
-MARKED = re.compile(r"(<!-- table: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+RESULTS = ROOT / "benchmarks" / "results"
+PAGES = (ROOT / "docs" / "performance.md", RESULTS / "h200.md")
+MARKED = re.compile(r"(<!-- table: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
-STOCK, WEIGHT_ONLY = "Humming W4A8", "Humming W4A16"
-TITLES = {STOCK: "stock vLLM (Humming W4A8)"}
+STOCK, FP8 = "Humming W4A8", "cuBLAS FP8"
+CASES = {"stock": "Stock MXFP4", "fp8": "FP8", "w4a8": "`w4a8`"}
 BENCHMARK_SET = {*CONTEST, *LLAMA_3_8B, *LLAMA_3_70B}
 # The kind of shape, and which of those shapes belong.
 GROUPS = {
-    "layers": (Shape, lambda shape: shape in BENCHMARK_SET),
-    "other": (Shape, lambda shape: shape not in BENCHMARK_SET),
-    "steps": (StepShape, lambda shape: True),
-    "experts": (ExpertShape, lambda shape: not shape.uneven),
-    "uneven": (ExpertShape, lambda shape: shape.uneven),
+    "Layers": (Shape, lambda shape: shape in BENCHMARK_SET),
+    "Other layers": (Shape, lambda shape: shape not in BENCHMARK_SET),
+    "Steps": (StepShape, lambda shape: True),
+    "Experts": (ExpertShape, lambda shape: True),
 }
 
 
@@ -48,66 +46,42 @@ def rows_of(report, group):
     return kind, [row for row in rows if belongs(shape_of(row, kind))]
 
 
-def rival_of(scheme):
-    return STOCK if SCHEMES[scheme].rounds_inputs else WEIGHT_ONLY
+def in_vllm(report):
+    cases = report["vllm"]["llama"]
+    yield ["", *CASES.values(), "`w4a8` over stock", "`w4a8` over FP8"]
+    rates = [cases[name]["tokens_per_second"] for name in CASES]
+    cells = (f"{median(each):,.0f} ({min(each):,.0f} to {max(each):,.0f})" for each in rates)
+    ratios = (f"{median(rates[-1]) / median(each):.2f}" for each in rates[:-1])
+    yield ["Mixed load, tokens a second", *cells, *ratios]
+    for batch in cases["stock"]["steps"]:
+        busy = [cases[name]["steps"][batch]["busy_ms"] for name in CASES]
+        label = "Prefill" if batch == "prefill" else f"Decode at batch {batch}"
+        ratios = (f"{each / busy[-1]:.2f}" for each in busy[:-1])
+        yield [f"{label}, busy ms", *(f"{each:.2f}" for each in busy), *ratios]
 
 
-def headline(report):
-    pairs = [("w4a8", STOCK), ("w4a16", STOCK), ("w4a16", WEIGHT_ONLY), ("w4a8", "bf16")]
-    yield ["Tokens", *(f"`{ours}` over {TITLES.get(peer, peer)}" for ours, peer in pairs)]
-    for group in ("layers", "experts"):
+def speedups(schemes, peers, report):
+    pairs = [(scheme, peer) for scheme in schemes for peer in peers]
+    yield ["Tokens", *(f"`{scheme}` over {peer}" for scheme, peer in pairs)]
+    for group in GROUPS:
         kind, rows = rows_of(report, group)
         for label, inside in by_token_range(rows, kind):
             cells = (mean_and_worst(speedup(inside, kind, *pair)) for pair in pairs)
-            yield [f"{PARTS[kind].title}, {label}", *cells]
-
-
-def summary(group, report):
-    kind, rows = rows_of(report, group)
-    peers = [STOCK, WEIGHT_ONLY, "triton_kernels", "bf16"]
-    peers = [peer for peer in peers if any(peer in row["speedup"] for row in rows)]
-    yield ["Ours", "Tokens", *(f"over {TITLES.get(peer, peer)}" for peer in peers)]
-    names = dict.fromkeys(row["contender"] for row in rows if row["speedup"])
-    for name in (name for name in names if "rotated" not in name):  # those have their own table
-        for label, inside in by_token_range(rows, kind):
-            found = [speedup(inside, kind, name, peer) for peer in peers]
-            yield [quoted(name), label, *(mean_and_worst(each, where=True) for each in found)]
+            yield [f"{group}, {label}", *cells]
 
 
 def times(group, report):
     kind, rows = rows_of(report, group)
     measured = {(shape_of(row, kind), row["contender"]): row["microseconds"] for row in rows}
-    names = [name for name in dict.fromkeys(name for _, name in measured) if "rotated" not in name]
+    names = list(dict.fromkeys(name for _, name in measured))
     yield [f"{PARTS[kind].heading}, µs", *map(quoted, names)]
     for shape in dict.fromkeys(shape for shape, _ in measured):
         cells = (measured.get((shape, name)) for name in names)
         yield [str(shape), *(f"{each:.{int(each < 100)}f}" if each else "" for each in cells)]
 
 
-def losses(report):
-    """Every shape where a scheme is slower than the mode of Humming that is most like it."""
-    yield ["Ours", "Peer", "Shapes", "Slower at", "Speed-up there"]
-    for scheme in reversed(SCHEMES):
-        peer = rival_of(scheme)
-        for group in GROUPS:
-            kind, rows = rows_of(report, group)
-            ratios = sorted(
-                (row["speedup"][peer], shape_of(row, kind))
-                for row in rows
-                if row["contender"] == scheme and peer in row["speedup"]
-            )
-            if lost := [f"{shape} ({ratio:.2f})" for ratio, shape in ratios if ratio < 1]:
-                yield [
-                    quoted(scheme),
-                    peer,
-                    group,
-                    f"{len(lost)} of {len(ratios)}",
-                    "; ".join(lost),
-                ]
-
-
 def rotation(report):
-    kind, rows = rows_of(report, "layers")
+    kind, rows = rows_of(report, "Layers")
     ranges = dict(by_token_range(rows, kind))
     yield ["Time added", *(f"{label} tokens" for label in ranges)]
     for scheme in reversed(SCHEMES):
@@ -124,11 +98,8 @@ def rotation_costs(rows, scheme):
     return [rotated[shape] / plain[shape] for shape in rotated.keys() & plain.keys()]
 
 
-def mean_and_worst(found, where=False):
-    if found is None:
-        return ""
-    place = f" at {found.worst_shape}" if where else ""
-    return f"{found.geometric_mean:.2f} ({found.worst:.2f}{place})"
+def mean_and_worst(found):
+    return f"{found.geometric_mean:.2f} ({found.worst:.2f})" if found else ""
 
 
 def quoted(name):
@@ -137,11 +108,11 @@ def quoted(name):
 
 
 TABLES = {
-    "headline": headline,
-    "losses": losses,
+    "vllm": in_vllm,
+    "w4a8": partial(speedups, ["w4a8"], [STOCK, FP8, "bf16"]),
+    "other schemes": partial(speedups, ["w4a16", "w4a4"], [STOCK, "bf16"]),
     "rotation": rotation,
-    **{f"{group}-summary": partial(summary, group) for group in GROUPS},
-    **{f"{group}-times": partial(times, group) for group in GROUPS},
+    **{group: partial(times, group) for group in GROUPS},
 }
 
 
@@ -150,19 +121,24 @@ def filled(page, report):
         heading, *rows = TABLES[match[2]](report)
         lines = [f"| {' | '.join(row)} |\n" for row in (heading, *rows)]
         lines.insert(1, "|---" * len(heading) + "|\n")
-        return match[1] + ("".join(lines) if rows else "None in this run.\n") + match[3]
+        return match[1] + "".join(lines) + match[3]
 
     return MARKED.sub(table, page)
 
 
-def main(source=DATA):
+def read_results():
+    report = json.loads((RESULTS / "h200.json").read_text())
+    return report | {"vllm": json.loads((RESULTS / "h200-vllm.json").read_text())}
+
+
+def main():
     from plot import plot
 
-    report = json.loads(Path(source).read_text())
+    report = read_results()
     for page in PAGES:
         page.write_text(filled(page.read_text(), report))
-    plot(report, ROOT / "docs" / "speedup.svg")
+    plot(report["vllm"]["llama"], ROOT / "docs" / "speedup.svg")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -159,7 +159,11 @@ def made_up_report():
         ShapeResult(shape, times | {"Humming W4A8": 5.0 if shape in shapes.CONTEST[:2] else 20.0})
         for shape in every_shape
     ]
-    return results.as_json(measured, entries, CPU)
+    served = {
+        name: {"tokens_per_second": [rate, 4 * rate, 1], "steps": {"16": {"busy_ms": 6000 / rate}}}
+        for name, rate in {"stock": 1000, "fp8": 3000, "w4a8": 1500}.items()
+    }
+    return results.as_json(measured, entries, CPU) | {"vllm": {"llama": served}}
 
 
 def test_the_pages_tables_follow_from_the_data():
@@ -168,10 +172,17 @@ def test_the_pages_tables_follow_from_the_data():
     assert "stale" not in filled
     assert PUBLISH["filled"](filled, made_up_report()) == filled
     # Of the 18 shapes with up to 16 tokens, two have 0.5 and the rest 2.
-    assert f"| `w4a8` | 1 to 16 | {2 ** (14 / 18):.2f} (0.50 at 4x2880x512) |" in filled
+    assert f"| Layers, 1 to 16 | {2 ** (14 / 18):.2f} (0.50) |" in filled
     assert "| Experts, above 16 | 2.00 (2.00) |" in filled
-    assert "| layers | 2 of 50 | 4x2880x512 (0.50); 16x2112x7168 (0.50) |" in filled
+    assert "| 4x2880x512 | 5.0 | 10.0 | 11.0 |" in filled
+    assert "| 1,500 (1 to 6,000) | 1.50 | 0.50 |" in filled
+    assert "| Decode at batch 16, busy ms | 6.00 | 2.00 | 4.00 | 1.50 | 0.50 |" in filled
     assert "| `w4a8` | 10% (10%) |" in filled
+
+
+@pytest.mark.parametrize("page", PUBLISH["PAGES"], ids=lambda page: page.name)
+def test_the_published_tables_are_those_of_the_stored_run(page):
+    assert PUBLISH["filled"](page.read_text(), PUBLISH["read_results"]()) == page.read_text()
 
 
 @pytest.mark.parametrize(
