@@ -116,6 +116,8 @@ def convert(
         recipe = recipe._replace(scheme=W4A16.name)
     planned = partial(ConversionPlan, merged, recipe, format_name, keeps_schemes=scheme is None)
     plan = planned(floats)
+    if is_rewrite and (unkept := plan.fp8.keys() - plan.kept_fp8):  # rounding again would lose more
+        plan = planned(floats | dict.fromkeys(unkept, "FP8 in a form that this format lacks"))
     if not (plan.quantized or plan.fp8 or is_rewrite or has_adapter):
         plan.refuse_as_idle()
     carried, left_out = checkpoint.sort_other_files()

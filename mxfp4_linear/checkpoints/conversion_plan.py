@@ -68,7 +68,8 @@ class ConversionPlan:
         reasons = self._unwritable(format_name) | reasons | floats_asked
         widths = {name: layer.shape[1] for name, layer in layers.items()}
         operations, named_fp8, skipped = recipe.resolve(Layers(widths, reasons, is_served))
-        self.fp8 = {n: layers[n] for n in layers if n in named_fp8 or asked.get(n) == FP8.name}
+        more_fp8 = (name for name in operations if asked.get(name) == FP8.name)
+        self.fp8 = {name: layers[name] for name in (*named_fp8, *more_fp8)}
         for name in self.fp8.keys() & self.kept:
             raise MXFP4Error(f"{name} is MXFP4 already, so it would gain nothing in FP8")
         operations = {name: each for name, each in operations.items() if name not in self.fp8}

@@ -26,7 +26,9 @@ def assert_is_the_same_model(ours, theirs):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("fixture", [*FIXTURES, "moe-ct-qwen3", "rotated-ct-mxfp4a16"])
+@pytest.mark.parametrize(
+    "fixture", [*FIXTURES, "auto-round-mixed", "moe-ct-qwen3", "rotated-ct-mxfp4a16"]
+)
 def test_bytes_and_schemes_stay(fixture, tmp_path):
     other = "compressed-tensors" if "quark" in fixture else "quark"
     convert(CHECKPOINTS / fixture, tmp_path / "out", format_name=other)
