@@ -6,7 +6,7 @@ KERNEL_SOURCE := $(wildcard mxfp4_linear/kernels/*/source/* mxfp4_linear/kernels
 # Without cached bytecode, every test process would compile torch and Transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-gpu test-engines test-tools lint format
+.PHONY: demo test test-slow test-gpu test-engines test-architectures test-tools lint format
 
 demo: environment-demo
 	$(BIN)/python examples/demo.py
@@ -25,6 +25,9 @@ test-engines: environment-demo
 
 test-tools: environment-tools
 	.venv-tools/bin/python -m pytest -m tools
+
+test-architectures: environment-demo
+	$(BIN)/python tests/engines/run.py --architectures
 
 lint: environment-lint
 	$(BIN)/ruff check .

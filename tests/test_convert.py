@@ -228,9 +228,11 @@ def test_a_fused_group_is_ignored_by_its_own_name_or_by_its_parts(ignore, tmp_pa
     assert set(excluded) == {"lm_head", *parts}
 
 
-def test_a_gate_stays_in_float_only_where_an_engine_builds_it_so():
-    names = ["l.0.attention.g_proj", "l.1.attention.g_proj", "l.1.attention.f_proj"]
-    assert list(default_reasons(names, "bailing_hybrid")) == names[:1]
+def test_layers_stay_in_float_only_where_an_engine_builds_them_so():
+    linear_attention = [f"l.1.attention.{part}_proj" for part in "qkvbfg"]
+    floats = ["l.0.attention.g_proj", *linear_attention]
+    names = [*floats, "l.0.attention.q_proj", "l.1.attention.o_proj"]
+    assert list(default_reasons(names, "bailing_hybrid")) == floats
     assert not default_reasons(names, "llama")
 
 

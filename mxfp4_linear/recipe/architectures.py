@@ -55,6 +55,7 @@ class FloatStacks(NamedTuple):
 
 FLOAT_STACKS = (
     FloatStacks("experts.gate_up_proj", "experts.down_proj", "experts"),
+    FloatStacks("experts.fc1.weight", "experts.fc2.weight", "experts"),  # Aria
     FloatStacks(  # Granite
         "block_sparse_moe.input_linear.weight",
         "block_sparse_moe.output_linear.weight",
@@ -81,10 +82,12 @@ _EXPERTS_FORMS = {
     "llama4_text": ExpertsForm(weighs_input=True),
 }
 
-# By the whole model's `model_type`: the layers that vLLM builds under unrelated names, and those.
+# By the whole model's `model_type`: layers that an engine builds under other names, and those.
 _ENGINE_ALIASES = {
+    "bailing_hybrid": (r"\.f_proj$", r".*\.fused_qkvbfg_proj$"),
     "blip-2": (r"vision_model\.encoder\.", r"\.encoder\.layers\..*"),
     "ergo": (r"\.feed_forward\.experts$", r".*\.shared_expert\..*"),  # stored as bare tensors
+    "molmo3": (r"\.subpatch_pos_embed\.", r".*\.subpatch_pos_embed$"),
     "zamba2": (
         r"\.shared_transformer\.",
         r"model\.(layers\.\d+\.)?(\w+_proj|feed_forward\..*|linear_[qkv]_adapter\..*)$",
@@ -133,15 +136,15 @@ def fused_name(layer: str) -> str:
 def block_of_stack(tensor: str) -> str | None:
     """Return the engines' name for the experts that a 3-D tensor holds, if it looks like theirs."""
     owner, _, member = tensor.rpartition(".")
-    if "experts" in owner.split("."):
-        return owner
+    if block := re.match(r"(.*\.)?experts(?=\.)", tensor):
+        return block[0]
     if member in NUMBERED_PROJECTIONS.values():
         return f"{owner}.experts"
     return f"{owner.rpartition('.')[0]}.experts" if re.search("expert|moe", tensor) else None
 
 
 def engine_aliases(layers: Collection[str], model_type: object) -> list[str]:
-    """Return expressions for the names that vLLM has for some of these layers."""
+    """Return expressions for the names that the engines have for some of these layers."""
     stored, built = _ENGINE_ALIASES.get(str(model_type), (None, ""))
     return [built] if stored and any(re.search(stored, layer) for layer in layers) else []
 

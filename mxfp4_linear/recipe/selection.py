@@ -80,7 +80,7 @@ _REASON_OF_ENDING = {
 }
 # Those whose names other models give to ordinary layers, by `model_type`.
 _FLOAT_IN_ENGINES_OF_MODEL = {
-    "bailing_hybrid": r"attention\.[bg]_proj",
+    "bailing_hybrid": r"(attention|self_attn)\.[bg]_proj",
     "inkling2_text": r"(self_)?attn\..*",
     "jet_nemotron": r"self_attn\.o_proj",
     "spark2_5": r"self_attn\.g_proj",
@@ -135,13 +135,15 @@ def float_in_engines(names: Collection[str], model_type: object) -> list[str]:
         name
         for name in names
         if _FLOAT_IN_ENGINES.search(name)
-        or (ending and re.search(rf"\.{ending}$", name) and not _is_fused_gate(name, names))
+        or (ending and re.search(rf"\.{ending}$", name))
+        or (model_type == "bailing_hybrid" and _is_joined_with_beta(name, names))
     ]
 
 
-def _is_fused_gate(name: str, names: Collection[str]) -> bool:
-    """Ling's linear attention joins its `g_proj` with `f_proj`, q, k and v, which are quantized."""
-    return name.endswith(".g_proj") and name.removesuffix("g_proj") + "f_proj" in names
+def _is_joined_with_beta(name: str, names: Collection[str]) -> bool:
+    """In Ling's linear attention, vLLM joins `b_proj` with q, k and v, and SGLang those with f."""
+    joined = re.fullmatch(r"(.*?)\.(?:forget_gate\.)?[qkvf]_proj", name)
+    return joined is not None and f"{joined[1]}.b_proj" in names
 
 
 def skip_whole_groups(names: Iterable[str], skipped: Mapping[str, str]) -> dict[str, str]:

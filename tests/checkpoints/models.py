@@ -105,6 +105,11 @@ MODELS = {
         },
         26,
     ),
+    "aria": (
+        "AriaForConditionalGeneration",
+        {"text_config": TEXT | {"moe_num_experts": 4}, "vision_config": VISION},
+        38,
+    ),
     "qwen3_vl_moe": (
         "Qwen3VLMoeForConditionalGeneration",
         {

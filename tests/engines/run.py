@@ -1,6 +1,7 @@
 """Test the plugins against the real vLLM and SGLang, on a CPU and on loopback only.
 
     python tests/engines/run.py [vllm] [sglang] [-- PYTEST_ARGUMENTS]
+    python tests/engines/run.py --architectures [CLASS ...]
 
 Each engine gets an environment under `.venv-engines/`, which is kept until its requirements change.
 """
@@ -67,7 +68,12 @@ def main():
     own, for_pytest = arguments[:split], arguments[split + 1 :]
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("engines", nargs="*", help="vllm, sglang or, by default, both")
-    names = parser.parse_args(own).engines or list(ENGINES)
+    parser.add_argument("--architectures", nargs="*", help="sweep these, or all, through vLLM")
+    asked = parser.parse_args(own)
+    if asked.architectures is not None:
+        build(VLLM)
+        return run_in(VLLM, "tests.engines.sweep", *asked.architectures)
+    names = asked.engines or list(ENGINES)
     if unknown := set(names) - set(ENGINES):
         parser.error(f"unknown engine {unknown.pop()!r}; use vllm or sglang")
     engines = [ENGINES[name] for name in names]
@@ -109,11 +115,15 @@ def download_tools():
 
 
 def test(engine, arguments):
+    options = [f"--confcutdir={HERE}", "--tb=short", f"--basetemp={engine.folder / 'tests'}"]
+    return run_in(engine, "pytest", HERE, *options, "-p", "no:cacheprovider", *arguments)
+
+
+def run_in(engine, module, *arguments):
     path = os.pathsep.join(map(str, (HERE / "shims" / engine.name, ROOT)))
     variables = os.environ | COMMON_VARIABLES | engine.variables | {"PYTHONPATH": path}
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # each process would compile the engine again
-    command = [engine.python, "-m", "pytest", HERE, f"--confcutdir={HERE}", "--tb=short"]
-    command += [f"--basetemp={engine.folder / 'tests'}", "-p", "no:cacheprovider", *arguments]
+    command = [engine.python, "-m", module, *arguments]
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=ROOT, env=variables, **output) as process:
         for line in process.stdout:
