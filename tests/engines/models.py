@@ -20,7 +20,7 @@ PROMPTS = [[1, 17, 42, 99, 5, 64], [1, 3, 120], [1, 88, 23, 7, 101, 54, 9, 31, 7
 # On `divergence`. Engines round norms and attention to bfloat16 at other points, and under w4a4
 # such a difference can move an activation by a whole 4-bit step.
 TOLERANCE = {"w4a16": 2e-4, "w4a8": 5e-3, "w4a4": 0.05}
-_FUSIONS = USUAL_FUSIONS | {"fused_qkv_a_proj": ["q_a_proj", "kv_a_proj_with_mqa"]}
+FUSIONS = USUAL_FUSIONS | {"fused_qkv_a_proj": ["q_a_proj", "kv_a_proj_with_mqa"]}
 TINY = {
     "vocab_size": 128,
     "hidden_size": 128,
@@ -161,7 +161,7 @@ def assert_same_layers(engine, reference):
     generator = torch.Generator().manual_seed(0)
     for name, layer in served_layers(engine).items():
         parent, dot, leaf = name.rpartition(".")
-        parts = [unmatched.pop(parent + dot + part) for part in _FUSIONS.get(leaf, [leaf])]
+        parts = [unmatched.pop(parent + dot + part) for part in FUSIONS.get(leaf, [leaf])]
         x = torch.randn(5, parts[0].in_features, generator=generator).bfloat16()
         expected = torch.cat([part(x) for part in parts], dim=-1)
         found = layer.quant_method.apply(layer, x, layer.bias)
@@ -190,6 +190,22 @@ def addresses(engine):
         name: [tensor.data_ptr() for tensor in engine.served(layer).packed_weight(layer)[:3]]
         for name, layer in served_layers(engine).items()
     }
+
+
+def with_fp8_head(llama, format_name, destination):
+    """`convert` writes none, since stock engines would read Quark's without its scales."""
+    like = "model.layers.0.mlp.down_proj"
+    checkpoint = llama.converted(format_name=format_name, scheme_for=((like, "fp8"),))
+    with edited_copy(checkpoint, destination) as (config, tensors):
+        for member in ("weight", "weight_scale"):
+            tensors[f"lm_head.{member}"] = tensors[f"{like}.{member}"].clone()
+        tensors["lm_head.weight"] = tensors["lm_head.weight"][:, :128].contiguous()
+        if format_name == "quark":
+            config["layer_quant_config"]["lm_head"] = config["layer_quant_config"][like]
+        else:
+            config["config_groups"]["group_1"]["targets"].append("lm_head")
+        config["exclude" if format_name == "quark" else "ignore"].remove("lm_head")
+    return destination
 
 
 def mixed_with_mxfp8(llama, format_name, destination):

@@ -14,6 +14,13 @@ from sglang.srt.distributed import parallel_state
 from sglang.srt.layers.attention import torch_native_backend
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from sglang.srt.layers.quantization import fp8_utils
+from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import (
+    CompressedTensorsConfig,
+    CompressedTensorsW8A8Fp8,
+    CompressedTensorsW8A8Fp8MoE,
+)
+from sglang.srt.layers.quantization.quark.quark import QuarkConfig, QuarkW8A8FP8MoE
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod  # noqa: F401
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import reset_context
@@ -119,6 +126,33 @@ def running(checkpoint, folder=None, **options):
 def running_rank(checkpoint, rank, folder, by_experts, **options):
     """One of two ranks, each in a process of the test's own, which meet at a file in `folder`."""
     return running(checkpoint, folder, rank=rank, tp_size=2, ep_size=1 + by_experts, **options)
+
+
+@contextmanager
+def fp8_kernels():
+    """SGLang's FP8 methods as on a GPU. Only the kernel that rounds their input is stood in for."""
+
+    def by_token(x, *args, **kwargs):
+        scales = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
+        return (x / scales).to(torch.float8_e4m3fn), scales
+
+    quantizers = dict.fromkeys(("scaled_fp8_quant", "per_token_group_quant_fp8"), by_token)
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.multiple(fp8_utils, **quantizers))
+        for config in (QuarkConfig, CompressedTensorsConfig):
+            stack.enter_context(mock.patch.object(config, "_check_scheme_supported"))
+        for owner in (CompressedTensorsConfig, CompressedTensorsW8A8Fp8):
+            stack.enter_context(mock.patch(f"{owner.__module__}._is_cpu", False))
+        yield
+
+
+@contextmanager
+def unpacked_fp8():
+    """FP8 experts, and FP8 by blocks, load on a CPU but have no kernel to be packed for."""
+    with ExitStack() as stack:
+        for scheme in (QuarkW8A8FP8MoE, CompressedTensorsW8A8Fp8MoE, CompressedTensorsW8A8Fp8):
+            stack.enter_context(mock.patch.object(scheme, "process_weights_after_loading"))
+        yield
 
 
 def server_command(checkpoint, port):

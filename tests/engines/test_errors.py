@@ -6,8 +6,8 @@ import sys
 import pytest
 import torch
 
-from mxfp4_linear import load_model
 from mxfp4_linear.checkpoints.smoothing_record import RECORD, marked_as_smoothed
+from mxfp4_linear.convert import convert
 from tests.checkpoints.helpers import CHECKPOINTS
 from tests.engines.models import assert_serves, edited_copy, served_layers
 
@@ -90,9 +90,9 @@ def test_another_kind_of_quantization(refused, llama, tmp_path, method):
 
 @pytest.mark.parametrize("name", ["modelopt-mxfp4", "modelopt-w4a8"])
 def test_modelopts_mxfp4_is_served_once_it_is_rewritten(driver, refused, tmp_path, name):
-    refused(CHECKPOINTS / name, r"ModelOpt's MXFP4, .*load_model\(SOURCE\).save_pretrained")
-    load_model(CHECKPOINTS / name).save_pretrained(tmp_path)
-    with driver.running(tmp_path) as engine:
+    refused(CHECKPOINTS / name, "ModelOpt's MXFP4, .*convert SOURCE DESTINATION --format quark")
+    convert(CHECKPOINTS / name, tmp_path / "rewritten", format_name="quark")
+    with driver.running(tmp_path / "rewritten") as engine:
         assert_serves(engine, CHECKPOINTS / name)
 
 

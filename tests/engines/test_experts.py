@@ -12,9 +12,12 @@ import torch
 from safetensors.torch import load_file
 
 from mxfp4_linear import load_model
+from mxfp4_linear.checkpoints.smoothing_record import RECORD
+from mxfp4_linear.convert import convert
+from mxfp4_linear.dequantization import dequantize_checkpoint
 from mxfp4_linear.kernels import cpu
 from mxfp4_linear.kernels.dispatch import execute
-from tests.checkpoints.helpers import CHECKPOINTS
+from tests.checkpoints.helpers import CHECKPOINTS, read_config
 from tests.engines import deepseek_v4, models
 from tests.engines.models import PROMPTS, assert_same_logprobs, edited_copy, served_experts
 
@@ -136,6 +139,21 @@ def test_rotated_experts(driver, qwen_moe, tmp_path, format_name):
     with driver.running(tmp_path / "copy", dtype="float32") as engine:
         assert [engine.served(layer).operation.rotate for layer in served_experts(engine)] == [1, 1]
         assert_same_logprobs(engine, tmp_path / "copy")
+
+
+@pytest.mark.parametrize("is_saved", [False, True], ids=["converted", "saved"])
+def test_gpt_oss_as_we_write_it_in_its_own_format(driver, fixtures, tmp_path, is_saved):
+    release, prompts, expected = fixtures["moe-gpt-oss"]
+    if is_saved:
+        load_model(release, dtype=torch.float32).save_pretrained(tmp_path / "ours")
+    else:
+        dequantize_checkpoint(release, tmp_path / "float")
+        convert(tmp_path / "float", tmp_path / "ours")
+        assert "recipe" in read_config(tmp_path / "ours")[RECORD]
+    assert read_config(tmp_path / "ours")["quantization_config"]["quant_method"] == "mxfp4"
+    with driver.running(tmp_path / "ours", dtype="float32") as engine:
+        assert len(served_experts(engine)) == 2
+        assert_close(engine.next_logprobs(prompts), expected)
 
 
 @pytest.mark.parametrize("format_name", ["quark", "compressed-tensors"])

@@ -1,5 +1,6 @@
 """What only SGLang has, and what a run on a CPU would hide."""
 
+import json
 import pkgutil
 from inspect import signature
 from unittest.mock import Mock
@@ -8,17 +9,17 @@ import pytest
 import torch
 from sglang.srt.configs import model_config
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4MoEMethod
-from sglang.srt.layers.quantization.quark.quark import QuarkConfig
-from sglang.srt.layers.quantization.quark.schemes import QuarkW4A4MXFp4MoE, QuarkW8A8Fp8
+from sglang.srt.layers.quantization.quark.schemes import QuarkW4A4MXFp4MoE
 from sglang.srt.speculative import pp_draft_embedding
 
 from mxfp4_linear import load_model, ops, quantize
+from mxfp4_linear.convert import convert
 from mxfp4_linear.format import rotate_blocks
 from mxfp4_linear.integrations.sglang import VERIFY_QUANTIZATION, hooks, internals
-from tests.checkpoints.helpers import CHECKPOINTS, read_tensors
-from tests.engines import models
+from tests.checkpoints.helpers import CHECKPOINTS, read_config, read_tensors, write_fp8_source
+from tests.engines import models, sglang_deepseek_v4
 from tests.engines.models import assert_serves, edited_copy
-from tests.engines.sglang_driver import running
+from tests.engines.sglang_driver import fp8_kernels, running, unpacked_fp8
 
 
 def test_a_hook_whose_target_has_moved_is_an_error():
@@ -77,8 +78,13 @@ def test_an_mlp_with_another_activation_is_not_fused(llama, monkeypatch):
         assert torch.equal(mlp(x), mlp.down_proj(mlp.act_fn(mlp.gate_up_proj(x)[0]))[0])
 
 
-def test_a_draft_that_would_borrow_a_quantized_head_is_refused(llama):
-    with running(llama.converted(scheme_for=(("lm_head", "w4a16"),))) as engine:
+@pytest.mark.parametrize("scheme", ["w4a16", "fp8"])
+def test_a_draft_that_would_borrow_a_quantized_head_is_refused(llama, tmp_path, scheme):
+    if scheme == "fp8":
+        checkpoint = models.with_fp8_head(llama, "quark", tmp_path / "copy")
+    else:
+        checkpoint = llama.converted(scheme_for=(("lm_head", scheme),))
+    with fp8_kernels(), running(checkpoint) as engine:
 
         def share_with(draft):
             unused = dict.fromkeys(("model_path", "revision", "load_config"))
@@ -108,6 +114,26 @@ def test_aiter_does_not_round_the_folded_weight_again(deepseek, monkeypatch, sch
     monkeypatch.setattr(f"{loader}._use_aiter_gfx95", True)
     with running(deepseek.converted(scheme=scheme), dtype=dtype) as engine:
         assert engine.model.model.layers[1].self_attn.w_kc.dtype == getattr(torch, dtype)
+
+
+def test_nor_does_it_beside_a_folded_weight_that_is_fp8(deepseek, monkeypatch):
+    loader = "sglang.srt.models.deepseek_common.deepseek_weight_loader"
+    monkeypatch.setattr(f"{loader}._use_aiter_gfx95", True)
+    checkpoint = deepseek.converted(format_name="quark", scheme_for=(("0.self_attn", "fp8"),))
+    with fp8_kernels(), running(checkpoint) as engine:
+        folded = [layer.self_attn.w_kc.dtype for layer in engine.model.model.layers]
+    assert folded == [torch.float8_e4m3fn, torch.bfloat16]
+
+
+def test_latent_attention_folds_fp8_by_blocks(deepseek, tmp_path):
+    values = write_fp8_source(tmp_path / "release", source=deepseek.source)
+    family = models.Family(tmp_path / "release", tmp_path)
+    checkpoint = family.converted(scheme_for={"kv_b_proj": "fp8"})
+    with fp8_kernels(), unpacked_fp8(), running(checkpoint) as engine:
+        attention = engine.model.model.layers[1].self_attn
+    keys = values["model.layers.1.self_attn.kv_b_proj.weight"].view(4, 256, 512)[:, :128]
+    found = attention.w_kc.float() * attention.w_scale  # SGLang rounds it again, by one scale
+    torch.testing.assert_close(found, keys, rtol=2**-3, atol=1e-4)
 
 
 def test_a_quark_rotation_of_another_size_is_refused(llama, tmp_path):
@@ -252,23 +278,38 @@ def test_float_experts_go_to_sglangs_own_quantizer_on_gfx950(deepseek, logged, m
         assert not experts.scheme.is_checkpoint_mxfp4_serialized
 
 
-def test_fp8_layers_and_the_kv_cache_stay_with_sglang(monkeypatch):
+def test_the_kv_cache_scales_stay_with_sglang():
     with running(CHECKPOINTS / "quark-mxfp4-kvfp8") as engine:
         attention = engine.model.model.layers[0].self_attn.attn
         assert type(attention.quant_method).__name__ == "QuarkKVCacheMethod"
-    monkeypatch.setattr(QuarkConfig, "_check_scheme_supported", lambda *_, **__: True)  # a GPU's
-    monkeypatch.setattr(QuarkW8A8Fp8, "process_weights_after_loading", Mock())
-    checkpoint = CHECKPOINTS / "quark-mixed-fp8attn"
-    with running(checkpoint) as engine:
-        assert isinstance(engine.model.model.layers[0].self_attn.qkv_proj.scheme, QuarkW8A8Fp8)
-        models.assert_same_layers(engine, load_model(checkpoint))
+
+
+def test_kimi_k3_which_never_asks_us_for_its_experts_is_announced(
+    llama, logged, monkeypatch, tmp_path
+):
+    stated = read_config(llama.converted())["quantization_config"] | {"ignore": ["re:.*_proj.*"]}
+    config = {"architectures": ["KimiK3LinearForCausalLM"], "model_type": "kimi_linear"}
+    config |= models.TINY | {"num_experts": 4, "num_experts_per_token": 2, "dtype": "bfloat16"}
+    config |= {"moe_intermediate_size": 128, "q_lora_rank": 64, "kv_lora_rank": 512}
+    config |= {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    config |= {"linear_attn_config": {"kda_layers": [], "full_attn_layers": [1, 2]}}
+    config |= {"mla_use_nope": True, "quantization_config": stated}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(Mxfp4MoEMethod, "process_weights_after_loading", Mock())
+    monkeypatch.setattr(torch.cuda, "Stream", Mock)
+    with sglang_deepseek_v4.installed(), running(tmp_path, load_format="dummy") as engine:
+        assert isinstance(experts_of(engine).quant_method, Mxfp4MoEMethod)
+    assert any("leaves the experts to the engine: this model's code" in line for line in logged)
+    monkeypatch.setenv("MXFP4_LINEAR_EXPERTS", "ours")
+    with pytest.raises(ValueError, match=r"Kimi K3: .* cannot be met"), running(tmp_path):
+        pass
 
 
 @pytest.mark.parametrize("format_name", ["quark", "compressed-tensors", "auto-round"])
-def test_mxfp8_layers_which_sglang_refuses_are_served_once_decoded(llama, tmp_path, format_name):
+def test_mxfp8_layers_which_sglang_refuses_are_served_once_rewritten(llama, tmp_path, format_name):
     checkpoint = models.mixed_with_mxfp8(llama, format_name, tmp_path / "mixed")
     with pytest.raises(NotImplementedError, match=r"mxfp8|fp8_e4m3"), running(checkpoint):
         pass
-    load_model(checkpoint).save_pretrained(tmp_path / "decoded")
-    with running(tmp_path / "decoded") as engine:
+    convert(checkpoint, tmp_path / "rewritten", format_name="quark")
+    with fp8_kernels(), running(tmp_path / "rewritten") as engine:
         assert_serves(engine, checkpoint)

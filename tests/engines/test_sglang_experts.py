@@ -13,7 +13,7 @@ from mxfp4_linear.operation import Activation
 from tests.checkpoints.helpers import CHECKPOINTS
 from tests.engines import models
 from tests.engines.models import edited_copy, served_experts
-from tests.engines.sglang_driver import running
+from tests.engines.sglang_driver import fp8_kernels, running
 
 IDS = torch.tensor([[0, 3], [2, -1]], dtype=torch.int32)
 ROUTING = StandardTopKOutput(torch.full((2, 2), 0.5), IDS, None)
@@ -40,6 +40,7 @@ def assert_scales_by(layer, factor):
         ({"rotate": True}, 0),
         ({"rotate": True, "format_name": "compressed-tensors"}, 0),
         ({"scheme_for": (("shared_experts", "w4a4"),), "format_name": "compressed-tensors"}, 0),
+        ({"scheme_for": (("self_attn", "w4a4"),), "format_name": "compressed-tensors"}, 1),
     ],
 )
 def test_a_shared_expert_joins_the_routed_ones_only_if_it_runs_as_they_do(
@@ -52,6 +53,18 @@ def test_a_shared_expert_joins_the_routed_ones_only_if_it_runs_as_they_do(
         assert [layer.num_fused_shared_experts for layer in served_experts(engine)] == [fused]
         if not fused:
             models.assert_same_logprobs(engine, checkpoint)
+
+
+@pytest.mark.parametrize("format_name", ["quark", "compressed-tensors"])
+@pytest.mark.parametrize(("layers", "fused"), [("shared_experts", 0), ("self_attn", 1)])
+def test_nor_does_one_that_is_fp8(glm, monkeypatch, format_name, layers, fused):
+    model = glm4_moe.Glm4MoeForCausalLM
+    monkeypatch.setattr(model, "shared_experts_fusion_disable_reason", lambda *_: None)
+    checkpoint = glm.converted(format_name=format_name, scheme_for=((layers, "fp8"),))
+    with fp8_kernels(), running(checkpoint) as engine:
+        assert [layer.num_fused_shared_experts for layer in served_experts(engine)] == [fused]
+        if not fused:
+            models.assert_serves(engine, checkpoint)
 
 
 @pytest.mark.parametrize("on_cuda", [True, False])

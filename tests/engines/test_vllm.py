@@ -32,7 +32,7 @@ from mxfp4_linear.format import rotate_blocks, round_activations
 from mxfp4_linear.integrations.vllm import internals, method
 from mxfp4_linear.integrations.vllm.linear import MXFP4LinearKernel
 from mxfp4_linear.operation import SCHEMES, Scheme
-from tests.checkpoints.helpers import CHECKPOINTS, ROOT, add_tokenizer
+from tests.checkpoints.helpers import CHECKPOINTS, ROOT, add_tokenizer, read_tensors
 from tests.engines import models
 from tests.engines.models import PROMPTS, assert_serves, divergence, edited_copy, served_layers
 from tests.engines.vllm_driver import running
@@ -143,12 +143,15 @@ def test_stock_vllm_reads_a_rotation_in_its_own_formats(llama, built_in_kernel, 
     )
 
 
-@pytest.mark.parametrize("name", ["quark-mixed-fp8attn", "ct-mixed-fp8attn"])
-def test_fp8_layers_stay_with_vllm(name):
-    checkpoint = CHECKPOINTS / name
-    with running(checkpoint) as engine:
+@pytest.mark.parametrize("format_name", ["quark", "compressed-tensors"])
+def test_stock_vllm_loads_fp8_layers_beside_mxfp4_ones(llama, built_in_kernel, format_name):
+    options = {"format_name": format_name, "scheme_for": (("layers.0.self_attn", "fp8"),)}
+    checkpoint = llama.converted(scheme="w4a4", **options)
+    with running(checkpoint, quantization=None) as engine:
         assert "Fp8" in type(engine.model.model.layers[0].self_attn.qkv_proj.scheme).__name__
-        assert_serves(engine, checkpoint)
+        found = engine.next_logprobs(PROMPTS)
+    expected = models.next_logprobs(load_model(checkpoint))
+    assert divergence(expected, found) < models.TOLERANCE["w4a4"]
 
 
 @pytest.mark.parametrize("format_name", ["quark", "compressed-tensors", "auto-round"])
@@ -159,14 +162,6 @@ def test_mxfp8_layers_stay_with_vllm(llama, monkeypatch, tmp_path, format_name):
     with running(checkpoint) as engine:
         assert not [name for name in served_layers(engine) if "o_proj" in name]
         assert_serves(engine, checkpoint)
-
-
-def test_a_layer_that_vllm_runs_is_refused_too_if_its_weights_never_arrive(tmp_path):
-    with edited_copy(CHECKPOINTS / "ct-mixed-fp8attn", tmp_path / "bad") as (_, tensors):
-        del tensors["model.layers.0.self_attn.v_proj.weight"]
-    message = "qkv_proj: no weights were loaded for 32 of its 128 rows"
-    with pytest.raises(ValueError, match=message), running(tmp_path / "bad"):
-        pass
 
 
 def test_a_scheme_that_the_adapter_lacks_is_refused_by_name(llama, monkeypatch):
@@ -347,4 +342,15 @@ def test_latent_attention_recovers_the_weight_that_it_folds(deepseek, moe_withou
         found = get_and_maybe_dequant_weights(layer, torch.bfloat16).float()
     weight = load_model(checkpoint).model.layers[1].self_attn.kv_b_proj.dequantize()
     expected = rotate_blocks(weight) if rotate else weight
+    torch.testing.assert_close(found, expected, rtol=2**-7, atol=1e-6)
+
+
+@pytest.mark.parametrize("format_name", ["quark", "compressed-tensors"])
+def test_latent_attention_folds_an_fp8_weight_too(deepseek, format_name):
+    checkpoint = deepseek.converted(format_name=format_name, scheme_for=(("0.self_attn", "fp8"),))
+    with running(checkpoint) as engine:
+        layer = engine.model.model.layers[0].self_attn.kv_b_proj
+        found = get_and_maybe_dequant_weights(layer, torch.bfloat16).float()
+    tensors, name = read_tensors(checkpoint), "model.layers.0.self_attn.kv_b_proj.weight"
+    expected = tensors[name].float() * tensors[f"{name}_scale"].view(-1, 1)
     torch.testing.assert_close(found, expected, rtol=2**-7, atol=1e-6)

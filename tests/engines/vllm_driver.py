@@ -2,7 +2,7 @@
 
 import os
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -105,6 +105,31 @@ def running_rank(checkpoint, rank, folder, by_experts, **options):
         running(checkpoint, distributed_executor_backend="external_launcher", **options) as engine,
     ):
         yield engine
+
+
+def fp8_kernels():
+    """vLLM has FP8 kernels for a CPU."""
+    return nullcontext()
+
+
+@contextmanager
+def unpacked_fp8():
+    """FP8 experts, and FP8 by blocks, load on a CPU but have no kernel to be packed for."""
+    from vllm.model_executor.layers.quantization.compressed_tensors import schemes
+    from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+        compressed_tensors_moe_w8a8_fp8 as fp8_moe,
+    )
+    from vllm.model_executor.layers.quantization.quark import quark_moe
+
+    kernel = mock.Mock(**{"input_quant_key.return_value": None})
+    dense = f"{schemes.CompressedTensorsW8A8Fp8.__module__}.init_fp8_linear_kernel"
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch(dense, return_value=kernel))
+        for method in (quark_moe.QuarkW8A8Fp8MoEMethod, fp8_moe.CompressedTensorsW8A8Fp8MoEMethod):
+            chooser = f"{method.__module__}.select_fp8_moe_backend"
+            stack.enter_context(mock.patch(chooser, return_value=(None, None)))
+            stack.enter_context(mock.patch.object(method, "process_weights_after_loading"))
+        yield
 
 
 def server_command(checkpoint, port):

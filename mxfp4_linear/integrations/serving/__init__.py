@@ -11,7 +11,7 @@ from mxfp4_linear.errors import MXFP4Error
 
 METHOD_NAME = "mxfp4_linear"
 GPT_OSS_FORMATS = ("mxfp4", "gpt_oss_mxfp4")  # vLLM changes the first name to the second
-DEEPSEEK_V4_FORMATS = ("fp8", "deepseek_v4_fp8")  # likewise
+FP8_FORMATS = ("fp8", "deepseek_v4_fp8")  # likewise, for DeepSeek-V4
 _LISTING_FORMATS = (METHOD_NAME, "quark", "compressed-tensors", "compressed_tensors", "auto-round")
 # SGLang takes ModelOpt's MXFP4 for NVFP4 or, where it is mixed with FP8, for INT4.
 _MODELOPT_FORMATS = ("modelopt", "modelopt_fp4", "modelopt_mixed", "w4afp8")
@@ -100,8 +100,8 @@ def relabel_as_quark(hf_config: object) -> None:
 def is_readable(checkpoint_format: str, hf_config: object) -> bool:
     if checkpoint_format in GPT_OSS_FORMATS:  # other models store other tensors under that name
         return getattr(hf_config, "model_type", None) == "gpt_oss"
-    if checkpoint_format in DEEPSEEK_V4_FORMATS:
-        return _is_deepseek_v4(hf_config) and _has_mxfp4_experts(hf_config)
+    if checkpoint_format in FP8_FORMATS:
+        return _has_mxfp4_experts(hf_config)
     return checkpoint_format in _LISTING_FORMATS
 
 
@@ -110,27 +110,30 @@ def unsupported_format(checkpoint_format: str) -> MXFP4Error:
     if checkpoint_format in _MODELOPT_FORMATS:
         remedy = (
             "if it is ModelOpt's MXFP4, which the engine does not know, rewrite it with "
-            "mxfp4_linear.load_model(SOURCE).save_pretrained(DESTINATION) and save its tokenizer "
-            f"there too; otherwise {remedy}"
+            "`mxfp4-linear convert SOURCE DESTINATION --format quark`; "
+            f"otherwise {remedy}"
         )
     return MXFP4Error(
         f"--quantization {METHOD_NAME} takes unquantized checkpoints and the MXFP4 ones of Quark, "
-        "compressed-tensors, AutoRound, gpt-oss and DeepSeek-V4, but this one is quantized as "
-        f"{checkpoint_format!r}; {remedy}"
+        "compressed-tensors, AutoRound, gpt-oss, DeepSeek-V4, Ling and MiMo, but this one is "
+        f"quantized as {checkpoint_format!r}; {remedy}"
     )
 
 
-def _is_deepseek_v4(hf_config: object) -> bool:
+def is_deepseek_v4(hf_config: object) -> bool:
     """vLLM gives its draft the `model_type` of every DeepSeek's draft."""
     is_draft = "DeepSeekV4MTPModel" in (getattr(hf_config, "architectures", None) or ())
     return is_draft or getattr(hf_config, "model_type", None) == "deepseek_v4"
 
 
 def _has_mxfp4_experts(hf_config: object) -> bool:
-    """DeepSeek-V4's base models have FP8 experts, and NVIDIA's releases of it NVFP4 ones."""
-    stated = getattr(hf_config, "quantization_config", None) or {}
-    is_fp4 = getattr(hf_config, "expert_dtype", "fp4") == "fp4"
-    return is_fp4 and str(stated.get("moe_quant_algo")).upper() != "NVFP4"
+    """Whether a lab's FP8 release has them. DeepSeek-V4 has, unless it says otherwise."""
+    if str(getattr(hf_config, "model_type", None)).startswith("deepseek_v41"):
+        return False  # the engines have other methods for its layers
+    stated = {"quant_method": "fp8"}
+    if is_deepseek_v4(hf_config):
+        stated["expert_dtype"] = getattr(hf_config, "expert_dtype", "fp4")
+    return any(read_if_mxfp4(config | stated) for config in quantization_configs(hf_config))
 
 
 def _minor_version(version: str) -> tuple[int, ...]:

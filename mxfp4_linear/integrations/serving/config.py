@@ -191,7 +191,11 @@ class CheckpointConfig(ServedConfig):
             self.rotation.refuse_on_experts(prefix)
             if self._has_float_experts(prefix):
                 return None
-        return super().engine_method(layer, prefix, kind)
+        method = super().engine_method(layer, prefix, kind)
+        name = prefix or "lm_head"
+        if method is None and kind is Kind.HEAD and self.names(name) and not self.excludes(name):
+            return self._dense_method_for(layer, name)
+        return method
 
     def our_method(self, layer: Any, prefix: str, kind: Kind, chosen: LayerFormat) -> Any:
         method = super().our_method(layer, prefix, kind, chosen)
@@ -201,6 +205,15 @@ class CheckpointConfig(ServedConfig):
             # A model may rename layers only as it loads them, so that the config's list misses
             # them. The matrix comes by the same way as the weight.
             self.rotation.expect_matrices(layer, prefix, [""], self.rotation_switch(layer, method))
+        return method
+
+    def _dense_method_for(self, head: Any, name: str) -> Any:
+        """The engines' Quark configs never quantize a head, so its FP8 would be read unscaled."""
+        linear: Any = next(cls for cls, kind in self.kinds.items() if kind is Kind.LINEAR)
+        stand_in = linear.__new__(linear)
+        torch.nn.Module.__init__(stand_in)
+        method = super().engine_method(stand_in, name, Kind.LINEAR)
+        head.scheme = getattr(stand_in, "scheme", None)
         return method
 
     def _has_float_experts(self, prefix: str) -> bool:
@@ -232,8 +245,8 @@ class GptOssConfig(ServedConfig):
         return LayerFormat(W4A16, "weight") if kind is Kind.EXPERTS else None
 
 
-class DeepseekV4Config(ServedConfig):
-    """For DeepSeek-V4's format, in which the experts are MXFP4 and the engine runs the FP8 rest."""
+class LabsConfig(ServedConfig):
+    """For releases such as DeepSeek-V4, whose experts are MXFP4. The engine runs the FP8 rest."""
 
     aiter_experts = ((W4A8, False),)
 

@@ -12,7 +12,7 @@ import torch
 
 from mxfp4_linear import ops
 from mxfp4_linear.errors import MXFP4Error, naming
-from mxfp4_linear.format import BLOCK_SIZE, NAN_SCALE, quantize
+from mxfp4_linear.format import BLOCK_SIZE, FLOAT_DTYPES, NAN_SCALE, quantize
 from mxfp4_linear.integrations.serving import EngineLogger, load_check
 from mxfp4_linear.integrations.serving.block import ExpertsBlock
 from mxfp4_linear.integrations.serving.linear import (
@@ -214,6 +214,8 @@ class ServedExperts:
             # DeepSeek-V4's codes are signed bytes. True INT8 weights would not fit the shapes.
             if role == CODES and loaded.dtype == torch.int8:
                 loaded = loaded.view(torch.uint8)
+            if role == SCALES and loaded.dtype in FLOAT_DTYPES:  # SGLang decodes MiMo's
+                loaded = _exponents(loaded)
             return {role: checkpoint_bytes(loaded).flatten(2)}  # gpt-oss keeps blocks apart
         codes, scales = quantize(loaded.to(self._tensor(layer, stack, CODES).device))
         return {CODES: codes, SCALES: scales}
@@ -246,6 +248,13 @@ class ServedExperts:
         if stack == FIRST:
             return target.narrow(1, half * self.block.width, size)
         return target if role == BIAS else target.narrow(2, 0, size // _INPUTS_PER_ELEMENT[role])
+
+
+def _exponents(scales: torch.Tensor) -> torch.Tensor:
+    exponents = scales.to(torch.float8_e8m0fnu)
+    if not exponents.to(scales.dtype).equal(scales):
+        raise MXFP4Error("its scales are not powers of two, so these experts are not MXFP4")
+    return exponents
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor, what: str) -> None:

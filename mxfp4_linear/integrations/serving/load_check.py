@@ -63,7 +63,7 @@ def _check(layer: Any, watched: Watched) -> None:
         if count:
             tensor = getattr(layer, tensor_name)
             what = "scales" if "scale" in tensor_name else "weights"
-            unit = "rows" if tensor.ndim == 2 else "experts"
+            unit = "experts" if watched.is_experts else "rows"
             raise not_loaded(
                 watched.name,
                 f"no {what} were loaded for {count} of its {len(tensor)} {unit} ({tensor_name})",
@@ -73,7 +73,11 @@ def _check(layer: Any, watched: Watched) -> None:
 def _parts(layer: Any, watched: Watched) -> Iterator[tuple[str, torch.Tensor, int]]:
     """Yield the bytes at which a checkpoint's tensors begin, which are never padding, and how many
     rows or experts each start stands for."""
-    for name, param in layer.named_parameters(recurse=False):
+    tensors = {name: param.data for name, param in layer.named_parameters(recurse=False)}
+    for name, param in tensors.items():
+        weight = tensors.get(name.removesuffix("_scale"))
+        if weight is not None and param.shape == weight.shape[:-1]:  # Quark's FP8 scales, by row
+            param = param[..., None]
         if not _WEIGHT_NAME.fullmatch(name) or param.ndim != 2 + watched.is_experts:
             continue
         if "scale" in name and not watched.stores_scales:
@@ -81,7 +85,7 @@ def _parts(layer: Any, watched: Watched) -> Iterator[tuple[str, torch.Tensor, in
         if param.is_meta or not param.numel() or param.stride(-1) != 1:
             continue
         width = param.element_size() if "scale" in name else len(_MARK)
-        rows = param.data.view(torch.uint8)[..., :width]
+        rows = param.view(torch.uint8)[..., :width]
         if watched.is_experts:
             yield name, rows[:, 0], 1
             if watched.has_halves and name.startswith("w13_"):

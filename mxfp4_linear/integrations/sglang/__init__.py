@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from mxfp4_linear.integrations.serving import (
+    FP8_FORMATS,
     METHOD_NAME,
     Engine,
+    is_deepseek_v4,
     is_readable,
     needs_us,
     quantization_configs,
@@ -69,5 +71,8 @@ def _verify_quantization(verify: Callable[[Any], None], model_config: Any) -> No
         return  # a float draft inherits the flag, which was meant for its target
     if found is None or is_readable(found, hf_config):
         model_config.quantization = METHOD_NAME
+        # SGLang reads each lab's key only for that lab's models, and DeepSeek-V4's tensors.
+        if found in FP8_FORMATS and not is_deepseek_v4(hf_config):
+            model_config.is_fp4_experts = True
     elif not model_config.is_draft_model:  # a draft inherits the flag, whatever its own format
         raise unsupported_format(found)

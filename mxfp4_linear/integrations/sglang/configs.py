@@ -3,7 +3,10 @@
 They keep their names and classes, because model code looks at both.
 """
 
+import copy
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from sglang.srt.layers.linear import LinearBase
@@ -25,12 +28,13 @@ from sglang.srt.layers.quantization.unquant import (
 from sglang.srt.layers.quantization.utils import is_layer_skipped
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
 from sglang.srt.utils import is_gfx95_supported
+from torch import nn
 from transformers import PreTrainedConfig
 
-from mxfp4_linear.checkpoints.formats import read_rotation
+from mxfp4_linear.checkpoints.formats import Quantization, read_rotation
 from mxfp4_linear.format import BLOCK_SIZE
 from mxfp4_linear.integrations.serving import (
-    DEEPSEEK_V4_FORMATS,
+    FP8_FORMATS,
     GPT_OSS_FORMATS,
     METHOD_NAME,
     read_if_mxfp4,
@@ -41,10 +45,10 @@ from mxfp4_linear.integrations.serving.block import (
 from mxfp4_linear.integrations.serving.config import (
     ANY_LINEAR,
     CheckpointConfig,
-    DeepseekV4Config,
     FloatConfig,
     GptOssConfig,
     Kind,
+    LabsConfig,
     ServedConfig,
 )
 from mxfp4_linear.integrations.serving.rotation import InputRotation
@@ -71,14 +75,15 @@ _METHOD_OF_LAYER = {
     latent_attention.LAYER_NAME: latent_attention.LatentExpansionMethod,
     fusion.LAYER_NAME: fusion.GateUpMethod,
 }
+_NO_MLP = re.compile(r"^[^|]*(attn|attention|lm_head)[^|]*$")  # a pattern that can name none
 SHARED_EXPERTS_STEP = "sglang.srt.layers.moe.utils.resolve_shared_experts_config"
 
 
 def checkpoint_config(config: dict[str, Any]) -> Any:
     if config["quant_method"] in GPT_OSS_FORMATS:
         return MXFP4GptOssConfig.from_config(config)
-    if config["quant_method"] in DEEPSEEK_V4_FORMATS:
-        return MXFP4DeepseekV4Config.from_config(config)
+    if config["quant_method"] in FP8_FORMATS:
+        return MXFP4LabsConfig.from_config(config)
     if config["quant_method"] == METHOD_NAME:
         config = {**config, "quant_method": "quark"}
     warn_of_surprises(config, logger)
@@ -91,9 +96,26 @@ def checkpoint_config(config: dict[str, Any]) -> Any:
     is_quark = config["quant_method"] == "quark"
     instance = (MXFP4QuarkConfig if is_quark else MXFP4CompressedTensorsConfig).from_config(config)
     instance.rotation = InputRotation(read_rotation(config))
-    instance.has_mixed_schemes = stated is not None and len(stated.schemes) > 1
+    instance.has_mixed_mlps = stated is not None and len(_precisions_of_mlps(stated)) > 1
+    if not is_quark and _builds_own_experts(config, instance.quant_format):
+        instance.rotation.refuse_on_experts("experts")
+        instance.leave_experts("Kimi K3", "this model's code gives them kernels of its own")
     hooks.wrap(SHARED_EXPERTS_STEP, _keep_shared_experts_apart)
     return instance
+
+
+def _precisions_of_mlps(stated: Quantization) -> set[str]:
+    return {
+        setting.precision
+        for pattern, setting in stated.rules
+        if setting and not _NO_MLP.search(pattern)
+    }
+
+
+def _builds_own_experts(config: dict[str, Any], stored_format: str | None) -> bool:
+    """Kimi K3 then makes a config of its own for them, and never asks ours."""
+    architectures = getattr(config.get("hf_config"), "architectures", None) or [""]
+    return architectures[0].startswith("KimiK3") and "mxfp4" in (stored_format or "")
 
 
 def _keep_shared_experts_apart(
@@ -113,6 +135,12 @@ class _Config(ServedConfig):
     logger = logger
     kinds: ClassVar = {LinearBase: Kind.LINEAR, ParallelLMHead: Kind.HEAD, FusedMoE: Kind.EXPERTS}
 
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        method = super().get_quant_method(layer, prefix)
+        if method is not None and isinstance(layer, ParallelLMHead):
+            drafts.guard_head()
+        return method
+
     def loads_dummy_weights(self) -> bool:
         return loads_dummy_weights()
 
@@ -123,8 +151,6 @@ class _Config(ServedConfig):
         return isinstance(method, Repacking)
 
     def linear_method(self, layer: Any, prefix: str, stored: LayerFormat) -> Any:
-        if isinstance(layer, ParallelLMHead):
-            drafts.guard_head()
         return _METHOD_OF_LAYER.get(prefix.rpartition(".")[2], MXFP4LinearMethod)(stored, prefix)
 
     def rotation_switch(self, layer: Any, method: Any) -> Callable[[], None]:
@@ -138,11 +164,11 @@ class _Config(ServedConfig):
 
 
 class _CheckpointConfig(_Config, CheckpointConfig, QuantizationConfig):
-    has_mixed_schemes = False
+    has_mixed_mlps = False
 
     def can_fuse_shared_expert(self) -> bool:
-        """A block of experts has one scheme and one rotation."""
-        return not (self.rotation or self.has_mixed_schemes) and super().can_fuse_shared_expert()
+        """A block of experts has one precision and one rotation."""
+        return not (self.rotation or self.has_mixed_mlps) and super().can_fuse_shared_expert()
 
     def update_packed_modules_mapping(self, mapping: dict[str, list[str]]) -> None:
         super().update_packed_modules_mapping(USUAL_FUSIONS | mapping)
@@ -169,6 +195,21 @@ class MXFP4QuarkConfig(_CheckpointConfig, QuarkConfig):
 
 
 class MXFP4CompressedTensorsConfig(_CheckpointConfig, CompressedTensorsConfig):
+    _fp8_block: list[int] | None = None
+
+    @property
+    def weight_block_size(self) -> Any:
+        return self._fp8_block or super().weight_block_size
+
+    def engine_method(self, layer: Any, prefix: str, kind: Kind | None) -> Any:
+        """SGLang's loaders take an FP8 layer's block size from the group of all linear layers."""
+        method = super().engine_method(layer, prefix, kind)
+        block = getattr(getattr(layer, "scheme", None), "weight_block_size", None)
+        if block and kind is Kind.LINEAR:
+            method.quant_config = copy.copy(self)
+            method.quant_config._fp8_block = method.weight_block_size = block
+        return method
+
     def excludes(self, name: str) -> bool:
         fusions = self.packed_modules_mapping
         return bool(compressed_tensors_utils.should_ignore_layer(name, self.ignore, fusions))
@@ -176,6 +217,12 @@ class MXFP4CompressedTensorsConfig(_CheckpointConfig, CompressedTensorsConfig):
     def is_linear_unquantized(self, prefix: str) -> bool:
         """SGLang's own would ask for a method, which we would count as a layer."""
         return self.linear_fp8_config is None and self.excludes(prefix)
+
+    def get_scheme_dict(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        """SGLang would prefer the group of all linear layers to one that names q, k and v."""
+        with suppress(ValueError):
+            return super().get_scheme_dict(nn.Module(), *args, **kwargs)
+        return super().get_scheme_dict(layer, *args, **kwargs)
 
     def format_by_name(self, name: str) -> LayerFormat | None:
         try:
@@ -200,9 +247,9 @@ class MXFP4GptOssConfig(_Config, GptOssConfig, Mxfp4Config):
         return UnquantizedLinearMethod() if kind is Kind.LINEAR else None
 
 
-class MXFP4DeepseekV4Config(_Config, DeepseekV4Config, Fp8Config):
+class MXFP4LabsConfig(_Config, LabsConfig, Fp8Config):
     def are_mxfp4(self, experts: str) -> bool:
-        """SGLang tells their type from the tensors, whatever the config says."""
+        """SGLang tells DeepSeek-V4's type from the tensors, whatever the config says."""
         is_float = is_layer_skipped(experts, self.ignored_layers, self.packed_modules_mapping)
         return bool(self.is_fp4_experts and not is_float)
 

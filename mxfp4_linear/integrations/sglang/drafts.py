@@ -7,7 +7,6 @@ from sglang.srt.runtime_context import get_spec
 
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.integrations.sglang import hooks
-from mxfp4_linear.integrations.sglang.linear import CODES_DTYPE
 
 SHARING_STEP = "sglang.srt.speculative.pp_draft_embedding.resolve_draft_embed_and_head"
 
@@ -21,9 +20,9 @@ def _refuse_codes(resolve: Callable[..., Any], *, draft_model: Any, **kwargs: An
     has_own = get_spec().speculative_algorithm == "EAGLE3"  # unless it says otherwise
     borrows = getattr(draft_model, "load_lm_head_from_target", False) or not has_own
     takes_layer = hasattr(draft_model, "set_lm_head_from_target")
-    if head is not None and head.dtype == CODES_DTYPE and borrows and not takes_layer:
+    if head is not None and head.element_size() == 1 and borrows and not takes_layer:
         raise MXFP4Error(
             f"the draft {type(draft_model).__name__} needs the model's lm_head in float, and this "
-            "one is MXFP4; convert without --scheme-for lm_head, or serve without the draft"
+            "one is quantized; convert without --scheme-for lm_head, or serve without the draft"
         )
     return embedding, head

@@ -1,5 +1,6 @@
 """Latent attention (DeepSeek's MLA), which reads `kv_b_proj.weight` to fold it into attention."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ from sglang.srt.layers.linear import WEIGHT_LOADER_V2_SUPPORTED
 from torch import nn
 
 from mxfp4_linear.errors import MXFP4Error
+from mxfp4_linear.integrations.serving import METHOD_NAME
 from mxfp4_linear.integrations.sglang import hooks
 from mxfp4_linear.integrations.sglang.linear import MXFP4LinearMethod
 
@@ -54,22 +56,19 @@ class _FloatStandIn(nn.Module):
 
 
 def _fold_float_weights(fold: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
-    all_layers = {
+    layers = {
         parent: layer
         for parent in model.modules()
         if (layer := getattr(parent, LAYER_NAME, None)) is not None
-    }
-    layers = {
-        parent: layer
-        for parent, layer in all_layers.items()
-        if isinstance(getattr(layer, "quant_method", None), LatentExpansionMethod)
+        and isinstance(getattr(layer, "quant_method", None), LatentExpansionMethod)
     }
     config = model.quant_config
     try:
         # Given Quark's config, SGLang with aiter rounds the folded weights and their inputs to
         # MXFP4 again, and knows no float type but bfloat16. That suits only plain w4a4.
-        if len(layers) == len(all_layers) and not all(map(_may_be_rounded, layers.values())):
-            model.quant_config = None
+        if not all(map(_may_be_rounded, layers.values())):
+            model.quant_config = copy.copy(config)  # FP8 layers beside ours need the rest of it
+            model.quant_config.get_name = lambda: METHOD_NAME
         for parent, layer in layers.items():
             setattr(parent, LAYER_NAME, _FloatStandIn(layer))
         fold(model, *args, **kwargs)

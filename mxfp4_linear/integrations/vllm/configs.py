@@ -15,6 +15,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
     CompressedTensorsConfig,
 )
 from vllm.model_executor.layers.quantization.compressed_tensors.utils import should_ignore_layer
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.inc.inc import INCConfig
 from vllm.model_executor.layers.quantization.input_hadamard import InputHadamardLinearMethod
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
@@ -26,12 +27,17 @@ from vllm.model_executor.models.utils import WeightsMapper
 from mxfp4_linear.checkpoints.formats import read_rotation
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import BLOCK_SIZE
-from mxfp4_linear.integrations.serving import DEEPSEEK_V4_FORMATS, GPT_OSS_FORMATS, METHOD_NAME
+from mxfp4_linear.integrations.serving import (
+    FP8_FORMATS,
+    GPT_OSS_FORMATS,
+    METHOD_NAME,
+    read_if_mxfp4,
+)
 from mxfp4_linear.integrations.serving.config import (
     ANY_LINEAR,
     CheckpointConfig,
-    DeepseekV4Config,
     GptOssConfig,
+    LabsConfig,
 )
 from mxfp4_linear.integrations.serving.experts import ServedExperts
 from mxfp4_linear.integrations.serving.rotation import InputRotation
@@ -60,8 +66,9 @@ DeepseekV4FP8Config: Any = get_quantization_config("deepseek_v4_fp8")  # it depe
 def checkpoint_config(config: dict[str, Any]) -> Any:
     if config["quant_method"] in GPT_OSS_FORMATS:
         return MXFP4GptOssConfig.from_config(config)
-    if config["quant_method"] in DEEPSEEK_V4_FORMATS:
-        return MXFP4DeepseekV4Config.from_config(config)
+    if config["quant_method"] in FP8_FORMATS:
+        is_deepseek = config["quant_method"] != "fp8" or not read_if_mxfp4(config)
+        return (MXFP4DeepseekV4Config if is_deepseek else MXFP4LabsConfig).from_config(config)
     if config["quant_method"] == METHOD_NAME:
         config = {**config, "quant_method": "quark"}
     warn_of_surprises({**config, "algo_config": None}, logger)  # which `from_config` checks
@@ -194,13 +201,18 @@ class MXFP4GptOssConfig(VllmAdapter, GptOssConfig, GptOssMxfp4Config):
     pass
 
 
-class MXFP4DeepseekV4Config(VllmAdapter, DeepseekV4Config, DeepseekV4FP8Config):
+class MXFP4LabsConfig(VllmAdapter, LabsConfig, Fp8Config):
     def are_mxfp4(self, experts: str) -> bool:
-        return not is_layer_skipped(experts, self.ignored_layers, self.packed_modules_mapping)
+        ignored, fusions = self.ignored_layers, self.packed_modules_mapping
+        return not is_layer_skipped(
+            experts, ignored, fusions, match_mode=self.ignored_layers_match_mode
+        )
 
     def select_moe_backend(self, moe: Any, stated: LayerFormat) -> Any:
         return moe_oracle.select_deepseek_v4_mxfp4_moe_backend(moe)
 
+
+class MXFP4DeepseekV4Config(MXFP4LabsConfig, DeepseekV4FP8Config):
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         # The model then builds experts of its own, and asks us only about its other layers.
         if (backend := get_current_vllm_config().kernel_config.moe_backend).endswith("mega_moe"):

@@ -16,6 +16,7 @@ from mxfp4_linear.integrations.serving import (
     METHOD_NAME,
     is_readable,
     needs_us,
+    quantization_configs,
     read_if_mxfp4,
     refuse_lora_if_smoothed,
     relabel_as_quark,
@@ -39,19 +40,26 @@ class MXFP4LinearConfig(QuantizationConfig):
         cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
     ) -> str | None:
         """Claim a checkpoint. vLLM asks this about every quantized one."""
-        is_needed = needs_us(hf_quant_cfg, user_quant)
-        if not (
-            user_quant == METHOD_NAME or is_needed or _would_lose_w4a8(hf_quant_cfg, user_quant)
-        ):
+        stated = _as_stored(hf_quant_cfg)
+        is_needed = needs_us(stated, user_quant)
+        if not (user_quant == METHOD_NAME or is_needed or _would_lose_w4a8(stated, user_quant)):
             return None
-        if not is_readable(hf_quant_cfg["quant_method"], hf_config):
-            raise unsupported_format(hf_quant_cfg["quant_method"])
+        if not is_readable(stated["quant_method"], hf_config):
+            raise unsupported_format(stated["quant_method"])
+        for config in quantization_configs(hf_config):
+            config.update(_as_stored(config))
         relabel_as_quark(hf_config)
         return METHOD_NAME
 
     @staticmethod
     def get_config_filenames() -> list[str]:
         return []
+
+
+def _as_stored(config: dict[str, Any]) -> dict[str, Any]:
+    """vLLM gives Kimi K3's compressed-tensors the name of gpt-oss's format, to get its kernels."""
+    is_renamed = config.get("quant_method") == "mxfp4" and "config_groups" in config
+    return config | {"quant_method": "compressed-tensors"} if is_renamed else config
 
 
 def _would_lose_w4a8(config: dict[str, Any], user_quant: str | None) -> bool:
