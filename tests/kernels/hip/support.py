@@ -54,9 +54,9 @@ def launch(problem, plan, *arguments, scale_255=1.0, **options):
         needs = counts.code.metadata
         assert needs[".private_segment_fixed_size"] == 0
         assert needs[".vgpr_spill_count"] == needs[".sgpr_spill_count"] == 0
+        assert not counts.code.opcodes["v_cmp_eq_u64_e32"], "a load loops over its lanes"
         if counts.code.name == "mxfp4_tiled":
             reads = (at for at, line in counts.code.lines.items() if "ds_read" in line.text)
-            assert not counts.code.opcodes["v_cmp_eq_u64_e32"], "a descriptor is not scalar"
             assert not any(counts.bank_conflicts[address] for address in reads)
     return y, device.launches
 

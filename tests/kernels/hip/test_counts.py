@@ -33,7 +33,7 @@ CONTEST_ENTRY = {
     (64, 7168, 2048): Figures(1170, 3),
     (256, 3072, 1536): Figures(958, 4),
 }
-# Those and the contest's other shapes, with the static instructions that they have today.
+# Those and the contest's other shapes, with the static instructions that they may not outgrow.
 CONTEST_SHAPES = {
     **dict(zip(CONTEST_ENTRY, (302, 553, 314, 320, 631, 582), strict=True)),
     (8, 2112, 7168): 670,

@@ -159,7 +159,20 @@ MXFP4_INLINE u32 in_vector_register(u32 value) {
   return value;
 }
 MXFP4_INLINE u32 in_scalar_register(u32 value) {
-  asm("" : "+s"(value));
+  if (__builtin_constant_p(value)) {  // It may share a constant's register with vector code.
+    asm("s_mov_b32 %0, %1" : "=s"(value) : "i"(value));
+  } else {
+    asm("" : "+s"(value));
+  }
+  return value;
+}
+
+// LLVM computes some uniform values, such as quotients, on the vector unit. If one stayed there, so
+// would the addresses made from it, and each load would become a loop over the lanes. The builtin
+// cannot prevent that, since LLVM drops it for a uniform value.
+MXFP4_INLINE u32 to_scalar_unit(u32 value) {
+  if (__builtin_constant_p(value)) return value;
+  asm("s_nop 0\nv_readfirstlane_b32 %0, %1\ns_nop 4" : "=s"(value) : "v"(value));
   return value;
 }
 

@@ -77,6 +77,7 @@ mxfp4_linear(const char* x, const char* codes, const char* scales, const char* r
   const u32 index = workgroup % GRID_WIDTH;
   Place place = place_of(index / ROW_GROUPS, index % ROW_GROUPS, workgroup / GRID_WIDTH);
   if (place.split >= SPLITS) return;  // padding; all of its waves leave
+  if constexpr (SPLITS > 1) place.row_group = to_scalar_unit(place.row_group);
   if (ROUTED && !match_pairs<TOKENS>(extras.top_k_index, tokens, place)) return;
 
   const WeightTensors up = WeightTensors{codes, scales, row_ranges, bias}.of_expert(place.expert);

@@ -170,9 +170,9 @@ class WaveProduct {
       inputs[slot] = load_input(round + DEPTH);
       weights[slot] = load_weights(round + DEPTH);
     };
-    const int end = HAS_FP4 || !LOOPED_ROUNDS ? LOOPED_ROUNDS : in_scalar_register(LOOPED_ROUNDS);
+    const int first = HAS_FP4 || !LOOPED_ROUNDS ? 0 : in_scalar_register(0);
 #pragma nounroll
-    for (int round = 0; round < end; round += DEPTH) {
+    for (int round = first; round < LOOPED_ROUNDS; round += DEPTH) {
 #pragma unroll
       for (int slot = 0; slot < DEPTH; ++slot) turn(slot, round + slot, true);
     }

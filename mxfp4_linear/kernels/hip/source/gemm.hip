@@ -18,22 +18,14 @@ MXFP4_INLINE u32 own_tile(u32 tiles) {
   return workgroup / XCDS < run ? workgroup % XCDS * run + workgroup / XCDS : tiles;
 }
 
-// Only the vector unit divides. If its result stayed there, so would every address, and each load
-// would become a loop over the lanes. LLVM drops its own readfirstlane of a uniform value.
-MXFP4_INLINE u32 to_scalar_unit(u32 value) {
-  u32 scalar;
-  asm("s_nop 0\nv_readfirstlane_b32 %0, %1\ns_nop 4" : "=s"(scalar) : "v"(value));
-  return scalar;
-}
-
 // Tiles are counted down bands of BAND groups of tokens, so that those in flight share both
 // operands in their XCD's L2.
 MXFP4_INLINE Place place_of_tile(u32 tile, u32 token_groups) {
   const u32 top = tile / (BAND * GRID_WIDTH) * BAND, index = tile % (BAND * GRID_WIDTH);
   const u32 height = smaller<u32>(token_groups - top, BAND);
-  const u32 column = to_scalar_unit(index / height);
-  __builtin_assume(column < GRID_WIDTH);
-  return place_of(column / ROW_GROUPS, column % ROW_GROUPS, top + index - column * height);
+  const u32 column = index / height;
+  return place_of(to_scalar_unit(column / ROW_GROUPS), to_scalar_unit(column % ROW_GROUPS),
+                  to_scalar_unit(top + index - column * height));
 }
 
 MXFP4_INLINE Slot slot_of(u32 token_group, u32 tokens, const Extras& extras) {
@@ -55,7 +47,7 @@ mxfp4_tiled(const char* x, const char* codes, const char* scales, const char* ro
 
   // A wave whose rows lie past N repeats the last ones, since it must still load its share of x.
   const u32 own_rows = place.row_group * WAVES + place.wave;
-  const u32 read_rows = smaller<u32>(own_rows, (N - 1) / ROWS);
+  const u32 read_rows = to_scalar_unit(smaller<u32>(own_rows, (N - 1) / ROWS));
   const WeightTensors up = WeightTensors{codes, scales, row_ranges, bias}.of_expert(slot.expert);
   const WeightTensors gate = extras.gate.of_expert(slot.expert);
   const WeightReader weights[] = {{up, read_rows, place.lane}, {gate, read_rows, place.lane}};

@@ -58,15 +58,14 @@ class MainLoop {
     pin(sums);  // or the loop would carry them in other registers
     enter<0>();
     if constexpr (LOOPED_STAGES > 0) {
-      const u32 end = in_scalar_register(LOOPED_STAGES);  // a single trip is compiled like many
-      u32 first = 0;
+      u32 first = in_scalar_register(0);  // so that a single trip is compiled like many
 #pragma nounroll
       do {
         unrolled<DEPTH>([&](auto slot) MXFP4_LAMBDA {
           multiply<slot.value, LOOPED_STAGES - DEPTH + slot.value>(first + slot.value, sums,
                                                                    windows);
         });
-      } while ((first += DEPTH) < end);
+      } while ((first += DEPTH) < LOOPED_STAGES);
     }
     unrolled<STAGES, LOOPED_STAGES>([&](auto stage) MXFP4_LAMBDA {
       multiply<stage.value % DEPTH, stage.value>(stage.value, sums, windows);

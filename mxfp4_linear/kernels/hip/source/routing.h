@@ -25,7 +25,7 @@ MXFP4_INLINE bool match_pairs(const Index* top_k_index, u32 pairs, Place& place)
   for (int part = 0; part < PARTS; ++part) {
     experts[part] = expert_of(top_k_index, part * LANES + place.lane, pairs);
   }
-  place.expert = __builtin_amdgcn_readfirstlane(expert_of(top_k_index, slot, pairs));
+  place.expert = to_scalar_unit(expert_of(top_k_index, slot, pairs));
   if (place.expert == NO_EXPERT) return false;
 
   u32 earlier = 0, taken = 0;
