@@ -1,5 +1,6 @@
 """Run one plan of the hip backend in the emulator, and hold it to the float64 reference."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -39,6 +40,12 @@ def problem_of(x, n, bias=None, rotate=False, scheme="w4a4", card=MI355X):
     return Problem(card, Operation.named(scheme, rotate), *sizes, x.dtype, bias_dtype)
 
 
+def loops_over_lanes(code):
+    """LLVM repeats a load for each lane's value if its descriptor is not scalar."""
+    text = "\n".join(line.text for line in code.lines.values())
+    return bool(re.search(r"v_cmp_eq_u64_e32 vcc, s\[.*, v\[", text))
+
+
 def launch(problem, plan, *arguments, scale_255=1.0, **options):
     """Returns the output and the counts.
 
@@ -54,7 +61,7 @@ def launch(problem, plan, *arguments, scale_255=1.0, **options):
         needs = counts.code.metadata
         assert needs[".private_segment_fixed_size"] == 0
         assert needs[".vgpr_spill_count"] == needs[".sgpr_spill_count"] == 0
-        assert not counts.code.opcodes["v_cmp_eq_u64_e32"], "a load loops over its lanes"
+        assert not loops_over_lanes(counts.code)
         if counts.code.name == "mxfp4_tiled":
             reads = (at for at, line in counts.code.lines.items() if "ds_read" in line.text)
             assert not any(counts.bank_conflicts[address] for address in reads)

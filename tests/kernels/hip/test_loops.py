@@ -14,7 +14,8 @@ from mxfp4_linear.kernels.problem import Problem, Routing
 from mxfp4_linear.kernels.runtime.binary import spills_of
 from mxfp4_linear.operation import ACTIVATIONS, SCHEMES, Operation
 from tests.emulator import CodeObject, emulate
-from tests.kernels.hip.support import sample
+from tests.emulator.toolchain import compile_hip
+from tests.kernels.hip.support import loops_over_lanes, sample
 
 # Other instructions for each MFMA, by the tokens of a dense layer, or of each expert.
 LIMITS = {
@@ -57,6 +58,7 @@ def loops_of(problem):
     for binary in binaries:
         if binary.name in ("mxfp4_tiled", "mxfp4_linear"):
             code = CodeObject(binary.image)
+            assert not loops_over_lanes(code)
             loop = code.main_loop
             yield loop or loops.unrolled_loop(code.lines), loop is None
 
@@ -109,6 +111,17 @@ def test_one_token_of_experts_takes_three_launches_that_fill_the_card(scheme, bl
     problem = routed(scheme, 1, block)
     assert list(hip.steps(problem, plan_for(problem))) == ["up", "down", "combine"]
     assert min(working_workgroups(problem)) >= 192
+
+
+@pytest.mark.parametrize("index", ["lane", "0"])
+def test_a_descriptor_in_vector_registers_is_noticed(index):
+    image = compile_hip(f"""
+        extern "C" __attribute__((global)) void planted(int* out, char** starts) {{
+          const unsigned lane = __builtin_amdgcn_workitem_id_x();
+          const auto buffer = __builtin_amdgcn_make_buffer_rsrc(starts[{index}], 0, 4096, 0x20000);
+          out[lane] = __builtin_amdgcn_raw_buffer_load_b32(buffer, 4 * lane, 0, 0);
+        }}""")
+    assert loops_over_lanes(CodeObject(image)) == (index == "lane")
 
 
 def valu_a_weight(loop):
