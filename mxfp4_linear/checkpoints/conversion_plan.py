@@ -56,56 +56,17 @@ class ConversionPlan:
         With `keeps_schemes`, a layer that is MXFP4 takes the recipe's scheme only by a pattern.
         """
         self.source, self.recipe = source, recipe
-        self.kept = {name: source.layers[name] for name in source.packed}
-        checkpoint, tied = source.checkpoint, source.tied_head()
-        layers = source.layers | ({tied.name: tied} if tied else {})
-        is_served = not checkpoint.is_diffusers
-        reasons = (
-            default_reasons(layers, checkpoint.text_config.get("model_type")) if is_served else {}
-        )
-        asked = high_precision or {}
-        floats_asked = {name: why for name, why in asked.items() if why != FP8.name}
-        reasons = self._unwritable(format_name) | reasons | floats_asked
-        widths = {name: layer.shape[1] for name, layer in layers.items()}
-        operations, named_fp8, skipped = recipe.resolve(Layers(widths, reasons, is_served))
-        more_fp8 = (name for name in operations if asked.get(name) == FP8.name)
-        self.fp8 = {name: layers[name] for name in (*named_fp8, *more_fp8)}
-        for name in self.fp8.keys() & self.kept:
-            raise MXFP4Error(f"{name} is MXFP4 already, so it would gain nothing in FP8")
-        operations = {name: each for name, each in operations.items() if name not in self.fp8}
-        self.quantized = {name: layers[name] for name in operations if name not in self.kept}
-        floats = source.layers.keys() - self.kept - self.fp8.keys()
-        self.skipped = {name: why for name, why in skipped.items() if name in floats}
+        asked = self._sort_layers(format_name, high_precision or {})
         if not (self.quantized or self.kept):
             self.refuse_as_idle()
-        self.decoded = [source.layers[n] for n in self.skipped if source.layers[n].encoding]
-        self.rewritten = [*self.quantized.values(), *self.kept.values(), *self.decoded]
-        self.rewritten += self.fp8.values()
-
-        named = NamePatterns((pattern for pattern, _ in recipe.scheme_for), loose=True)
-        mxfp4 = self.quantized | self.kept
-        was_mxfp4 = {name: each for name, each in source.stored_mxfp4.items() if name in mxfp4}
-        for name, stored in was_mxfp4.items():  # its bytes, or its neighbours', fix its rotation
-            keeps = name not in operations or (keeps_schemes and not named.matches(name))
-            scheme = (
-                scheme_named(stored.scheme or recipe.scheme) if keeps else operations[name].scheme
-            )
-            is_static = stored.input_scale is not None and scheme.scales_tokens
-            operations[name] = Operation(scheme, stored.rotate, is_static)
-        rotations = {fused_name(name): stored.rotate for name, stored in was_mxfp4.items()}
-        for name in self.quantized:
-            rotate = rotations.get(fused_name(name), operations[name].rotate)
-            operations[name] = operations[name]._replace(rotate=rotate)
-        kept_scales = (
-            each.input_scale for n, each in was_mxfp4.items() if operations[n].static_scale
-        )
-        used = {scale.name for scale in kept_scales if scale}
+        operations = self._operations(asked, keeps_schemes)
+        static = (source.stored_mxfp4[n] for n, each in operations.items() if each.static_scale)
+        used = {layer.input_scale.name for layer in static if layer.input_scale}
         self.dropped = [name for name in source.runtime_scales() if name not in used]
         self._copy_the_rest()
-        ordered = {name: operations[name] for name in mxfp4}
-        self.kept_fp8 = self._fp8_to_keep(format_name, ordered)
+        self.kept_fp8 = self._fp8_to_keep(format_name, operations)
         forms = dict.fromkeys(self.fp8, FP8_BY_ROW) | self.kept_fp8
-        self.output = Output(ordered, self.skipped, checkpoint.config, format_name, forms)
+        self.output = Output(operations, self.skipped, source.checkpoint.config, format_name, forms)
 
     def refuse_as_idle(self) -> NoReturn:
         reasons = dict.fromkeys(self.kept, "already quantized to MXFP4") | self.skipped
@@ -154,6 +115,55 @@ class ConversionPlan:
         for part in (config, text_config(config)) if any(map(is_head, self.quantized)) else ():
             part["tie_word_embeddings"] = False
         return config | {"quantization_config": self.output.config()}
+
+    def _sort_layers(
+        self, format_name: str | None, high_precision: Mapping[str, str]
+    ) -> dict[str, Operation]:
+        """Give each layer its kind, and return what the recipe asks of those that it chose."""
+        source, checkpoint, tied = self.source, self.source.checkpoint, self.source.tied_head()
+        layers = source.layers | ({tied.name: tied} if tied else {})
+        reasons, is_served = self._unwritable(format_name), not checkpoint.is_diffusers
+        if is_served:
+            reasons |= default_reasons(layers, checkpoint.text_config.get("model_type"))
+        reasons |= {name: why for name, why in high_precision.items() if why != FP8.name}
+        widths = {name: layer.shape[1] for name, layer in layers.items()}
+        operations, named_fp8, skipped = self.recipe.resolve(Layers(widths, reasons, is_served))
+
+        self.kept = {name: layers[name] for name in source.packed}
+        more_fp8 = (name for name in operations if high_precision.get(name) == FP8.name)
+        self.fp8 = {name: layers[name] for name in (*named_fp8, *more_fp8)}
+        for name in self.fp8.keys() & self.kept:
+            raise MXFP4Error(f"{name} is MXFP4 already, so it would gain nothing in FP8")
+        taken = self.kept | self.fp8
+        self.quantized = {name: layers[name] for name in operations if name not in taken}
+        floats = source.layers.keys() - taken
+        self.skipped = {name: why for name, why in skipped.items() if name in floats}
+        self.decoded = [layers[name] for name in self.skipped if layers[name].encoding]
+        self.rewritten = [*(self.quantized | taken).values(), *self.decoded]
+        return operations
+
+    def _operations(
+        self, asked: Mapping[str, Operation], keeps_schemes: bool
+    ) -> dict[str, Operation]:
+        """A layer that is stored as MXFP4 fixes the rotation of all that is fused with it."""
+        stored_mxfp4 = self.source.stored_mxfp4
+        named = NamePatterns((pattern for pattern, _ in self.recipe.scheme_for), loose=True)
+        rotations = {fused_name(name): stored.rotate for name, stored in stored_mxfp4.items()}
+
+        def operation_of(name: str) -> Operation:
+            if (stored := stored_mxfp4.get(name)) is None:
+                return Operation(
+                    asked[name].scheme, rotations.get(fused_name(name), asked[name].rotate)
+                )
+            if name in asked and (named.matches(name) or not keeps_schemes):
+                scheme = asked[name].scheme
+            else:
+                scheme = scheme_named(stored.scheme or self.recipe.scheme)
+            return Operation(
+                scheme, stored.rotate, bool(stored.input_scale) and scheme.scales_tokens
+            )
+
+        return {name: operation_of(name) for name in self.quantized | self.kept}
 
     def _fp8_to_keep(
         self, format_name: str | None, operations: Mapping[str, Operation]
