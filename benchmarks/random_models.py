@@ -1,4 +1,4 @@
-"""The shapes of some models, and random weights for them, for compare_in_vllm.py."""
+"""The shapes of some models, and random weights for them."""
 
 COMMON = {
     "num_attention_heads": 32,

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -86,17 +86,22 @@ def convert(
     shard_bytes: int = SHARD_BYTES,
     progress: Progress = lambda done, total: None,
     dry_run: bool = False,
+    trust_remote_code: bool = False,
+    is_helper: bool = False,
 ) -> Report:
     """Write an MXFP4 checkpoint. Layers that `calibrator` does not yield are rounded to nearest.
 
-    `settings` are those of the two callbacks, for the record. A dry run reads only headers.
+    `settings` are those of the two callbacks, for the record. A dry run reads only headers. A
+    helper only takes its part in the callbacks, for another process that writes.
     """
     recipe = Recipe.of(DEFAULT_SCHEME if scheme is None else scheme, ignore, scheme_for, rotate)
     for name in filter(None, (scheme, *(name for _, name in recipe.scheme_for))):
         check_format(format_name, name)
     device, target = working_device(device), local_path(destination)
-    check_destination(target, local_path(source))  # before any download
-    merged, has_adapter = merged_source(Checkpoint.open(source, revision, dry_run), adapter)
+    if not is_helper:
+        check_destination(target, local_path(source))  # before any download
+    opened = replace(Checkpoint.open(source, revision, dry_run), trusts_code=trust_remote_code)
+    merged, has_adapter = merged_source(opened, adapter)
     checkpoint = merged.checkpoint
 
     is_unspecified = not (scheme or scheme_for or rotate or ignore)
@@ -140,8 +145,12 @@ def convert(
     if dry_run:
         check_room(target, report.destination_bytes)
         return report
+    with torch.no_grad():
+        calibrated = calibrator(plan, device) if calibrator else ()
+    if is_helper:
+        return report
 
-    made = (
+    made: dict[str, Any] = (
         {"rewritten": True}
         if is_rewrite
         else recipe._asdict() | {"adapter": has_adapter, **(settings or {})}
@@ -150,9 +159,11 @@ def convert(
         copy_side_files(carried, checkpoint.folder, folder)
         shards = ShardWriter(folder, specs, shard_bytes, checkpoint.weights_file)
         writing = Writing(plan, shards, device, progress)
-        for fitted in calibrator(plan, device) if calibrator else ():
+        for fitted in calibrated:
             writing.store(fitted)
         report.errors, report.calibrated = writing.errors, list(writing.errors)
+        if made.get("calibration") and not report.calibrated:  # RTN did better
+            made["calibration"] = None
         writing.keep_float_tensors()
         writing.keep_packed_layers()
         writing.write_fp8_layers()

@@ -2,51 +2,57 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 
 import torch
 
+from mxfp4_linear.calibration.backward import NoGradientsError
+from mxfp4_linear.calibration.blocks import Blockwise
 from mxfp4_linear.calibration.data.corpus import Corpus, Text
-from mxfp4_linear.calibration.data.generation import StageProgress, no_progress
 from mxfp4_linear.calibration.data.held_out import answers_to, held_out_text
 from mxfp4_linear.calibration.data.tokens import Encoder, token_sequences
-from mxfp4_linear.calibration.methods.sensitivity import layer_losses, logits_of
-from mxfp4_linear.calibration.whole_models import float_model, with_named_outputs, working_dtype
+from mxfp4_linear.calibration.job import Job, StageProgress, no_progress
+from mxfp4_linear.calibration.lazy_models import LazySource, lazy_checkpoint, lazy_dtype
+from mxfp4_linear.calibration.methods.sensitivity import layer_losses
+from mxfp4_linear.calibration.objective import Objective, Prediction
 from mxfp4_linear.checkpoints.adapter import merged_source
 from mxfp4_linear.checkpoints.files.checkpoint import Checkpoint, Location
 from mxfp4_linear.checkpoints.reader import QuantizedCheckpoint
 from mxfp4_linear.checkpoints.smoothing_record import RECORD
 from mxfp4_linear.device import working_device
-from mxfp4_linear.errors import MXFP4Error
-from mxfp4_linear.model.loader.loading import check_causal, load_model, model_config
+from mxfp4_linear.errors import MXFP4Error, naming
+from mxfp4_linear.model.loader.loading import model_class, model_config
+from mxfp4_linear.model.loader.quantizer import StoredConfig
 
-_FIGURES = ("perplexity", "source_perplexity", "mean_kl", "top1_agreement")
+_FIGURES = ("perplexity", "source_perplexity", "mean_kl", "top1_agreement", "squared_error")
 _WORST_LAYERS = 5
 _BLAMING_TOKENS = 1024
-_ROWS_AT_ONCE = 128  # each is as wide as the vocabulary
+_TOKENS_AT_ONCE = 2048
 # Neighbouring tokens are alike, so intervals come from the means of this many runs of them.
 _BATCHES, _STUDENTS_T = 16, 2.131
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The fields are the keys of `mxfp4-linear eval --json`."""
+    """The fields are the keys of `mxfp4-linear eval --json`. What a model lacks is None."""
 
     checkpoint: str
     scheme: str
-    tokens: int  # that were predicted: all but the first of each sequence
-    perplexity: float
-    source_perplexity: float
-    mean_kl: float  # KL(source || quantized), in nats
-    top1_agreement: float
+    tokens: int  # that were predicted: for a causal model, all but the first of each sequence
+    perplexity: float | None
+    source_perplexity: float | None
+    mean_kl: float | None  # KL(source || quantized), in nats
+    top1_agreement: float | None
+    squared_error: float | None  # of the last hidden states, relative, for a model with no head
     intervals: dict[str, tuple[float, float] | None]  # 95%, by figure; None with too few tokens
     worst_layers: dict[str, float]  # the estimated KL of each alone
     answers: dict[str, str]  # by question
     source_answers: dict[str, str]
 
 
+@torch.no_grad()
 def evaluate(
     checkpoints: Sequence[Location],
     against: Location,
@@ -59,10 +65,14 @@ def evaluate(
     questions: Sequence[str] = (),
     device: torch.device | str | None = None,
     progress: StageProgress = no_progress,
+    trust_remote_code: bool = False,
 ) -> list[Evaluation]:
-    """All see the same text, one at a time. Without `text`, the source generates some."""
-    opened = list(map(Checkpoint.open, checkpoints))
-    source, has_adapter = merged_source(Checkpoint.open(against), adapter)
+    """All see the same text, a block at a time. Without `text`, the source generates some."""
+    *opened, original = (
+        replace(Checkpoint.open(each), trusts_code=trust_remote_code)
+        for each in (*checkpoints, against)
+    )
+    source, has_adapter = merged_source(original, adapter)
     for quantized in opened:
         if source.packed.keys() >= set(QuantizedCheckpoint.require(quantized).names):
             raise MXFP4Error(
@@ -70,58 +80,66 @@ def evaluate(
             )
         _check_comparable(quantized, source.checkpoint, has_adapter)
     encoder, sequences = Encoder.of(source.checkpoint), []
+    with naming(str(source.checkpoint.folder)):
+        objective = Objective(model_class(source.checkpoint), encoder)
+        if text is None:
+            objective.require_causal("--text")
     if text is not None:
         sequences = token_sequences(Corpus(text, column, held_out=True), encoder, tokens, context)
         if not sequences:
             raise MXFP4Error(f"{text}: too little text: a prediction needs at least two tokens")
 
-    device = "auto" if device == "auto" else working_device(device)
-    reference = float_model(source, device)
-    sequences = sequences or held_out_text(source, reference, encoder, tokens, context, progress)
-    source_answers = answers_to(questions, reference, encoder)
+    own = working_device(None if device == "auto" else device)
+    sequences = sequences or held_out_text(source, own, encoder, tokens, context, progress)
+    reference = Job(LazySource(source, (), own, own).model, objective, progress=progress)
+    questions = questions if objective.is_causal else ()
+    source_answers = answers_to(questions, reference.model, encoder)
 
-    def measure(name: Location, folder: Location) -> Evaluation:
-        model = with_named_outputs(load_model(folder, device, working_dtype(source, device)))
+    def measure(name: Location, checkpoint: Checkpoint) -> Evaluation:
+        model, layers = lazy_checkpoint(checkpoint, own, lazy_dtype(source, own))
         scores = _scores(
-            model,
-            reference,
-            sequences,
-            lambda done, total: progress(done, total, f"Evaluating {name}"),
+            replace(reference, model=model), reference, sequences, f"Evaluating {name}"
         )
-        figures = {
-            key: _mean_and_interval(row, key) for key, row in zip(_FIGURES, scores, strict=True)
-        }
+        figures = {key: mean_and_interval(row, key) for key, row in scores.items()}
         return Evaluation(
             checkpoint=str(name),
-            scheme=model.config.quantization_config.scheme,
-            tokens=scores.shape[1],
-            **{key: mean for key, (mean, _) in figures.items()},
+            scheme=StoredConfig(checkpoint.quantization_config).scheme,
+            tokens=len(next(iter(scores.values()))),
+            **{key: figures[key][0] if key in figures else None for key in _FIGURES},
             intervals={key: interval for key, (_, interval) in figures.items()},
-            worst_layers=_worst_layers(reference, model, sequences),
+            worst_layers=_worst_layers(reference, model, layers, sequences),
             answers=answers_to(questions, model, encoder),
             source_answers=source_answers,
         )
 
-    return [measure(name, each.folder) for name, each in zip(checkpoints, opened, strict=True)]
+    return [measure(*pair) for pair in zip(checkpoints, opened, strict=True)]
 
 
-@torch.no_grad()
 def _scores(
-    model: Any, reference: Any, sequences: list[torch.Tensor], progress: Callable[[int, int], None]
-) -> torch.Tensor:
-    """Return a row for each of `_FIGURES`, and a column for each predicted token."""
-    columns = []
-    for index, ids in enumerate(sequences):
-        logits = [logits_of(each, ids)[:-1] for each in (model, reference)]
-        for rows in zip(*(t.split(_ROWS_AT_ONCE) for t in (*logits, ids[0, 1:])), strict=True):
-            columns.append(_token_scores(*rows))
-        progress(index + 1, len(sequences))
-    if not (scores := torch.cat(columns, dim=1)).isfinite().all():
+    job: Job, reference: Job, sequences: list[torch.Tensor], stage: str
+) -> dict[str, torch.Tensor]:
+    """For each figure that the model has, a score for each prediction."""
+    batches, found, done = job.batches(sequences, _TOKENS_AT_ONCE), [], 0
+    total = len(job.model.blocks) + len(reference.model.blocks)
+    with ExitStack() as stack:
+        streams = [
+            stack.enter_context(each.stream([job.probe(sequences), *batches]))
+            for each in (job, reference)
+        ]
+        for each, stream in zip((job, reference), streams, strict=True):
+            for prefix in stream:
+                with each.model.taken(prefix) as block:
+                    stream.advance(block)
+                job.progress(done := done + 1, max(total, done), stage)
+        for index in range(1, len(batches) + 1):
+            found.append(batch_scores(*(stream.result(index) for stream in streams)))
+    scores = {key: torch.cat([each[key] for each in found]) for key in found[0]}
+    if not all(row.isfinite().all() for row in scores.values()):
         raise MXFP4Error("a model gave NaN or Inf; run `mxfp4-linear inspect` on both checkpoints")
     return scores
 
 
-def _mean_and_interval(
+def mean_and_interval(
     scores: torch.Tensor, figure: str
 ) -> tuple[float, tuple[float, float] | None]:
     mean, has_interval = scores.mean(), len(scores) >= 2 * _BATCHES
@@ -135,27 +153,27 @@ def _mean_and_interval(
     return middle, (low, high) if has_interval else None
 
 
-def _worst_layers(reference: Any, model: Any, sequences: list[torch.Tensor]) -> dict[str, float]:
+def _worst_layers(
+    reference: Job, model: Blockwise, layers: list[str], sequences: list[torch.Tensor]
+) -> dict[str, float]:
     try:
-        losses = layer_losses(reference, model, sequences, _BLAMING_TOKENS)
-    except RuntimeError as error:  # out of memory, or a model that has no backward pass
-        cause = str(error).partition("\n")[0]
-        warnings.warn(f"cannot tell which layers lose most ({cause})", stacklevel=2)
+        losses = layer_losses(
+            reference, layers, lambda prefix, _: model.taken(prefix), sequences, _BLAMING_TOKENS
+        )
+    except NoGradientsError as error:
+        warnings.warn(f"cannot tell which layers lose most ({error})", stacklevel=2)
         return {}
     return dict(list(losses.items())[:_WORST_LAYERS])
 
 
-def _token_scores(logits: torch.Tensor, exact: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    ours, theirs = (t.to(logits.device).float().log_softmax(-1) for t in (logits, exact))
-    targets = targets.to(logits.device)[:, None]
-    probabilities = theirs.exp()
-    scores = (
-        -ours.gather(1, targets),
-        -theirs.gather(1, targets),
-        torch.where(probabilities > 0, probabilities * (theirs - ours), 0).sum(-1),
-        ours.argmax(-1) == theirs.argmax(-1),
-    )
-    return torch.stack([score.cpu().double().flatten() for score in scores])
+def batch_scores(ours: Prediction, exact: Prediction) -> dict[str, torch.Tensor]:
+    if not exact.are_logits:
+        return {"squared_error": ours.losses(exact)}
+    agrees = ours.values.argmax(-1) == exact.values.argmax(-1)
+    scores = {"mean_kl": ours.losses(exact), "top1_agreement": agrees.flatten().double().cpu()}
+    if exact.targets is not None:
+        scores |= {"perplexity": ours.surprisals(), "source_perplexity": exact.surprisals()}
+    return scores
 
 
 def _check_comparable(quantized: Checkpoint, source: Checkpoint, has_adapter: bool) -> None:
@@ -166,8 +184,11 @@ def _check_comparable(quantized: Checkpoint, source: Checkpoint, has_adapter: bo
                 "give it with --adapter",
                 stacklevel=2,
             )
-    check_causal(source)
-    check_causal(quantized)
+    if (kinds := [model_class(each).__name__ for each in (source, quantized)])[0] != kinds[1]:
+        raise MXFP4Error(
+            f"{source.folder} is not the source of {quantized.folder}: it is a {kinds[0]}, "
+            f"not a {kinds[1]}"
+        )
     ours, theirs = (model_config(checkpoint) for checkpoint in (quantized, source))
     for key in ("model_type", "vocab_size", "hidden_size", "num_hidden_layers"):
         values = [getattr(config.get_text_config(), key, None) for config in (ours, theirs)]

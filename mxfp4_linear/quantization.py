@@ -87,5 +87,6 @@ def quantize_model(
     is_idle = not operations and selection.ALREADY_QUANTIZED not in skipped.values()
     if is_idle or not _EXPECTED.issuperset(skipped.values()):
         warnings.warn(str(report), stacklevel=2)  # first, since a filter may make it an error
-    swap_layers(model, operations | fp8, asked.fit(model, operations) if asked else None)
+    operations |= fp8
+    swap_layers(model, operations, asked.fit(model, operations) if asked else None)
     return report

@@ -11,7 +11,7 @@ from mxfp4_linear import load_model
 from mxfp4_linear.calibration.data import held_out
 from mxfp4_linear.calibration.streamed import Calibration
 from mxfp4_linear.convert import convert
-from mxfp4_linear.evaluate import _mean_and_interval
+from mxfp4_linear.evaluate import mean_and_interval
 from tests.checkpoints.helpers import (
     CHECKPOINTS,
     SOURCE,
@@ -132,7 +132,7 @@ def test_a_perplexity_that_overflows_and_a_model_without_a_head(cli, options, tm
     bare = edited_copy(
         QUANTIZED.name, tmp_path / "bare", lambda c: c.update(architectures=["LlamaModel"])
     )
-    assert "not a causal" in cli("eval", bare, "--against", SOURCE, *options).status
+    assert "not a LlamaModel" in cli("eval", bare, "--against", SOURCE, *options).status
 
 
 def test_a_config_that_asks_for_tuples_changes_nothing(cli, options, tmp_path):
@@ -162,9 +162,9 @@ def test_several_checkpoints_share_a_table_and_answer_side_by_side(
 def test_an_interval_holds_the_true_mean_about_95_times_in_100():
     draws = torch.randn(400, 64, 1, generator=torch.Generator().manual_seed(0)).double() + 5
     alike = draws.expand(-1, -1, 8).flatten(1)  # as neighbouring tokens are
-    intervals = [_mean_and_interval(scores, "mean_kl")[1] for scores in alike]
+    intervals = [mean_and_interval(scores, "mean_kl")[1] for scores in alike]
     assert 0.92 < sum(low < 5 < high for low, high in intervals) / len(intervals) < 0.98
-    assert _mean_and_interval(alike[0, :20], "mean_kl")[1] is None
+    assert mean_and_interval(alike[0, :20], "mean_kl")[1] is None
 
 
 def test_generated_text_is_reused_until_the_source_changes(cli, monkeypatch, tmp_path):

@@ -1,142 +1,158 @@
-"""A model's decoder blocks, run one at a time, so that only one is ever in float on the device."""
+"""A model as numbered blocks, of which only one at a time needs its weights."""
 
 import copy
-import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
-from mxfp4_linear.errors import MXFP4Error
+from mxfp4_linear.calibration.methods.products import fast_products
+from mxfp4_linear.errors import FallbackWarning, MXFP4Error
 
 HOST = torch.device("cpu")
-
-
-@dataclass(frozen=True)
-class Call:
-    """What a block is given besides its hidden states: masks, positions and the like."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+_Value = TypeVar("_Value")
 
 
 class ReachedError(Exception):
     """Ends a run at the point of interest."""
 
 
-class Stream:
-    """Sequences on their way through the blocks. Between steps they wait on the host."""
+class ModelError(MXFP4Error):
+    """The model's own code failed. The way out depends on the command."""
 
-    def __init__(
-        self,
-        model: Any,
-        blocks: Sequence[nn.Module],
-        sequences: Sequence[torch.Tensor],
-    ) -> None:
-        self._model, self._blocks, self._sequences = model, blocks, sequences
-        self._recorder = recorder = _Recorder(len(blocks))
-        with _standing_in(blocks, recorder.stand_in):  # so the blocks need no weights yet
-            for ids in sequences:
-                with explaining(f"the model cannot run on {ids.numel()} tokens"):
-                    recorder.record(partial(self._run_model, ids))
-        self._hidden, self._calls = recorder.inputs, recorder.calls
-        self._dtype = self._hidden[0].dtype
-        self.current = 0  # the sequence that is running
 
-    def __len__(self) -> int:
-        return len(self._hidden)
-
-    @property
-    def current_length(self) -> int:
-        return self._sequences[self.current].numel()
-
-    def hidden(self, index: int) -> torch.Tensor:
-        return self._hidden[index]
-
-    def bookmark(self) -> "Stream":
-        """A copy that stays at this block, in half the memory."""
-        other = copy.copy(self)
-        other._hidden, other._calls = list(map(offloaded, self._hidden)), self._calls[:1]
-        return other
-
-    def run(self, block: nn.Module, index: int, hidden: torch.Tensor | None = None) -> torch.Tensor:
-        """Return the next block's float32 output for a sequence, or for `hidden` in its place."""
-        device = next(block.parameters()).device
-
-        def move(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.to(device, torch.float32 if tensor.is_floating_point() else None)
-
-        self.current, call = index, self._calls[0][index]
-        args, values = _map_tensors(move, call.args), _map_tensors(move, call.kwargs.values())
-        kwargs = dict(zip(call.kwargs, values, strict=True))
-        with explaining("a block cannot run apart from the others"):
-            output = block(move(self._hidden[index] if hidden is None else hidden), *args, **kwargs)
-        return output if isinstance(output, torch.Tensor) else output[0]
-
-    def advance(self, block: nn.Module) -> None:
-        for index in range(len(self)):
-            self._hidden[index] = self.run(block, index).cpu()
-        del self._calls[0]
-
-    def finish(self, index: int, hidden: torch.Tensor) -> torch.Tensor:
-        """Return a sequence's logits, given the last block's output."""
-        output = self._recorder.as_output(hidden.to(self._model.device, self._dtype))
-        with (
-            _standing_in(self._blocks, lambda _: lambda *args, **kwargs: output),
-            explaining("the model cannot run without its blocks"),
-        ):
-            return self._run_model(self._sequences[index])[0][0]
+@dataclass(frozen=True)
+class Blockwise:
+    model: Any  # runs all that lies around the blocks
+    blocks: Mapping[str, nn.Module]  # its own, by path, which may have no weights
+    take: Callable[[str], nn.Module]  # a frozen copy of one, with its weights, to be used up
+    device: torch.device  # of those copies, or of the first
+    dtype: torch.dtype | None = None  # in which they compute, if not in the model's
 
     @contextmanager
-    def head_on(self, device: torch.device) -> Iterator[None]:
-        """Have `finish` use a copy on `device` of an output head that is on the host."""
-        head = self._model.get_output_embeddings()
-        if head is None or any(p.device != HOST for p in head.parameters()):
+    def taken(self, prefix: str) -> Iterator[nn.Module]:
+        """Frees the weights afterwards, whatever still refers to the block."""
+        block = self.take(prefix)
+        yield block
+        for module in block.modules():
+            module._parameters.clear()
+            module._buffers.clear()
+            module._forward_pre_hooks.clear()
+
+    @contextmanager
+    def fast_head(self) -> Iterator[None]:
+        """Have the output head run with fast products, and on the device if it fits."""
+        head = twin = self.model.get_output_embeddings()
+        if head is None:
             yield
             return
-        moved = {id(p): nn.Parameter(p.to(device), requires_grad=False) for p in head.parameters()}
-        twin = copy.deepcopy(head, moved)
-        with _standing_in([head], lambda _: lambda hidden: twin(hidden.to(device))):
+        if self.device != HOST and device_of(head) == HOST:
+            try:
+                moved = {id(p): nn.Parameter(p.to(self.device), False) for p in head.parameters()}
+                twin = copy.deepcopy(head, moved)
+            except torch.OutOfMemoryError:
+                message = f"the output head does not fit {self.device}, so the host runs it"
+                warnings.warn(message, FallbackWarning, stacklevel=1)
+        forward, device = twin.forward, device_of(twin)
+
+        def run(hidden: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+            """Back where it came from, since the model may add a tensor of its own."""
+            with fast_products(device):
+                return forward(hidden.to(device), *args, **kwargs).to(hidden.device)
+
+        with standing_in({head: run}):
             yield
 
-    def _run_model(self, ids: torch.Tensor) -> Any:
-        return self._model(input_ids=ids.to(self._model.device), use_cache=False)
+
+def blocks_around(model: nn.Module, layers: Iterable[str]) -> dict[str, nn.Module]:
+    """The outermost numbered modules that hold these layers, and that can be called."""
+    found: dict[str, nn.Module] = {}
+    for layer in layers:
+        parts = layer.split(".")
+        first = next((i for i, part in enumerate(parts) if part.isdecimal()), len(parts))
+        for end in range(first + 1, len(parts)):
+            module = model.get_submodule(prefix := ".".join(parts[:end]))
+            if type(module).forward is not nn.Module.forward:
+                found[prefix] = module
+                break
+    return found
+
+
+def within(prefix: str, by_path: Mapping[str, _Value]) -> dict[str, _Value]:
+    start = f"{prefix}."
+    return {path.removeprefix(start): v for path, v in by_path.items() if path.startswith(start)}
+
+
+def device_of(module: nn.Module) -> torch.device:
+    return next((t.device for t in (*module.parameters(), *module.buffers())), HOST)
 
 
 def rows_of(x: torch.Tensor) -> torch.Tensor:
     return x.reshape(-1, x.shape[-1])
 
 
-def offloaded(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.bfloat16().cpu()
+def parked(tensor: torch.Tensor) -> torch.Tensor:
+    """A bfloat16 copy for later. It waits on the host, unless its GPU is mostly free."""
+    tensor = tensor.detach().to(torch.bfloat16, copy=True)
+    return tensor if is_mostly_free(tensor.device) else tensor.cpu()
 
 
-def main_stack(layer_paths: Iterable[str]) -> str:
-    """Return the path of the numbered list that holds the most layers."""
-    stacks = Counter(re.split(r"\.\d+(?:\.|$)", path)[0] for path in layer_paths)
-    return stacks.most_common(1)[0][0]
+def is_mostly_free(device: torch.device, share: float = 0.75) -> bool:
+    """Whether this is a GPU, with that share left of what this process could have."""
+    if device.type != "cuda":
+        return False
+    ours = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return torch.cuda.memory_allocated(device) < (1 - share) * ours
+
+
+def watching(block: nn.Module, watchers: Mapping[str, Callable[..., None]]) -> ExitStack:
+    """Show the watchers the arguments of these modules, before any is rounded."""
+    hooks = ExitStack()
+    for name, watch in watchers.items():
+        hook = partial(_show, watch)
+        hooks.enter_context(
+            block.get_submodule(name).register_forward_pre_hook(
+                hook, with_kwargs=True, prepend=True
+            )
+        )
+    return hooks
+
+
+def _show(watch: Callable[..., None], _: nn.Module, args: Any, kwargs: Any) -> None:
+    watch(*args, *kwargs.values())
+
+
+def replacing_outputs(
+    block: nn.Module, names: Iterable[str], replace: Callable[[str, Any, torch.Tensor], Any]
+) -> ExitStack:
+    """`replace` takes a module's name, its arguments and its output."""
+
+    def hook(name: str, module: nn.Module, args: Any, output: Any) -> Any:
+        return replace(name, args, output) if torch.is_tensor(output) else output
+
+    hooks = ExitStack()
+    for name in names:
+        hooks.enter_context(block.get_submodule(name).register_forward_hook(partial(hook, name)))
+    return hooks
 
 
 @contextmanager
-def _standing_in(
-    blocks: Sequence[nn.Module], stand_in: Callable[[int], Callable[..., Any]]
-) -> Iterator[None]:
-    patched = [vars(block).get("forward") for block in blocks]  # as Accelerate's hooks do
-    for index, block in enumerate(blocks):
-        block.forward = stand_in(index)
+def standing_in(stand_ins: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    patched = {module: vars(module).get("forward") for module in stand_ins}  # as Accelerate does
+    for module, stand_in in stand_ins.items():
+        module.forward = stand_in
     try:
         yield
     finally:
-        for block, forward in zip(blocks, patched, strict=True):
-            del block.forward
+        for module, forward in patched.items():
+            del module.forward
             if forward is not None:
-                block.forward = forward
+                module.forward = forward
 
 
 @contextmanager
@@ -146,62 +162,12 @@ def explaining(failure: str) -> Iterator[None]:
     except (MXFP4Error, ReachedError, MemoryError, torch.OutOfMemoryError, Warning):
         raise
     except Exception as error:  # model code fails with whatever error comes
-        raise MXFP4Error(f"{failure} ({error!r}); quantize it without calibration") from error
+        raise ModelError(f"{failure} ({error!r})") from error
 
 
-class _NotAChainError(Exception):
-    pass
-
-
-class _Recorder:
-    """Keeps each sequence's input to the first block, and each block's call for each sequence."""
-
-    def __init__(self, block_count: int) -> None:
-        self.inputs: list[torch.Tensor] = []
-        self.calls: list[list[Call]] = [[] for _ in range(block_count)]
-        self._current: list[tuple[torch.Tensor, Call]] = []
-        # Blocks return their hidden states alone or first in a tuple. The first form that the
-        # model accepts is the right one.
-        self._tuple_lengths = [0, 2, 3, 4]
-
-    def record(self, run_model: Callable[[], object]) -> None:
-        while self._tuple_lengths:
-            self._current = []
-            try:
-                run_model()
-            except ReachedError:
-                self.inputs.append(self._current[0][0].cpu())
-                for calls, (_, call) in zip(self.calls, self._current, strict=True):
-                    calls.append(call)
-                return
-            except (_NotAChainError, ValueError, IndexError, TypeError, AttributeError):
-                pass
-            self._tuple_lengths.pop(0)
-        raise MXFP4Error(
-            "its blocks do not simply feed one another, so it cannot be calibrated a block at a "
-            "time; quantize it without calibration"
-        )
-
-    def stand_in(self, index: int) -> Callable[..., Any]:
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            hidden, args = (args[0], args[1:]) if args else (kwargs.pop("hidden_states"), ())
-            first = self._current[0][0] if self._current else hidden
-            if index != len(self._current) or not torch.equal(hidden, first.to(hidden.device)):
-                raise _NotAChainError
-            self._current.append((hidden, Call(args, kwargs)))
-            if index == len(self.calls) - 1:
-                raise ReachedError
-            return self.as_output(hidden)
-
-        return forward
-
-    def as_output(self, hidden: torch.Tensor) -> Any:
-        length = self._tuple_lengths[0]
-        return (hidden, *[None] * (length - 1)) if length else hidden
-
-
-def _map_tensors(
-    change: Callable[[torch.Tensor], torch.Tensor], values: Iterable[Any]
-) -> list[Any]:
-    # Blocks pass state to later ones through dictionaries, which must stay the same objects.
-    return [v if isinstance(v, dict) else tree_map_only(torch.Tensor, change, v) for v in values]
+@contextmanager
+def advising(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise MXFP4Error(f"{error}; {remedy}") from error.__cause__

@@ -1,51 +1,56 @@
 """What calibration would refuse, and the memory that it would need, found without any weights."""
 
-import math
 import re
-from collections import Counter
+from collections import defaultdict
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from mxfp4_linear.calibration.blocks import Stream, main_stack
-from mxfp4_linear.calibration.data.sampling import token_count
+from mxfp4_linear.calibration import experts
+from mxfp4_linear.calibration.blocks import advising
+from mxfp4_linear.calibration.job import batch_tokens
+from mxfp4_linear.calibration.lazy_models import LazySource
 from mxfp4_linear.calibration.methods import fisher
-from mxfp4_linear.calibration.streamed import Calibration, LazyWeights
+from mxfp4_linear.calibration.pipeline import REMEDY, TOKENS_AT_ONCE
+from mxfp4_linear.calibration.streamed import Calibration, operations_by_path
 from mxfp4_linear.calibration.tracing import TRACED_TOKENS
-from mxfp4_linear.calibration.whole_models import with_named_outputs
+from mxfp4_linear.calibration.whole_models import bytes_to_generate, parameters
 from mxfp4_linear.checkpoints.conversion_plan import ConversionPlan
 from mxfp4_linear.errors import naming
-from mxfp4_linear.model.loader.loading import NO_WEIGHTS, build_model
-from mxfp4_linear.recipe.architectures import EXPERT_NAME, fused_name
+from mxfp4_linear.model.loader.loading import NO_WEIGHTS
+from mxfp4_linear.recipe.architectures import EXPERT_NAME, fused_name, role_of, stated_size
 
 _FLOAT32, _BFLOAT16 = 4, 2
 # How many matrices are alive at once as one group of layers is fitted: of K x K, and of N x K.
-_HESSIANS, _WEIGHTS = 10, 8
+_HESSIANS, _WEIGHTS = 9, 9
+_ACTIVATIONS = 4  # copies of each layer's inputs and outputs, as a batch passes forward and back
+_LOGITS, _GRADIENTS, _STATES = 4, 3, 6  # likewise; the last are the hidden states of two streams
+_BLOCK = re.compile(r"(.*?\.)??\d+\.")
 
 
 class Memory(NamedTuple):
-    """Estimates, in bytes."""
+    """Estimates, in bytes, beyond what Python and torch take. A CPU needs the sum."""
 
     tokens: int
     device: int  # to fit a block
     host: int
-    to_generate: int  # on the device, for the float model; 0 if the text is given
+    to_generate: tuple[int, int] | None  # at least, in float and in MXFP4, unless text is given
 
 
 def check_calibration(calibration: Calibration, plan: ConversionPlan) -> None:
-    """Read any text that is given, build the model empty, and run all of it but its blocks."""
-    calibration.check(plan)
+    """Read any text that is given, build the model empty, and run it as far as its first block."""
+    sampling = calibration.sampling(plan)
     if calibration.corpus:
-        calibration.sequences(plan, NO_WEIGHTS)
-    weights = LazyWeights(plan, NO_WEIGHTS)
-    model = build_model(plan.source.checkpoint, NO_WEIGHTS, torch.float32, weights.defer)
-    with naming(str(plan.source.checkpoint.folder)), torch.no_grad():
-        stack = model.get_submodule(main_stack(weights.operations()))
-        for module in set(model.modules()) - set(stack.modules()):
+        sampling.read()
+    source = LazySource(plan.source, plan.rounded, NO_WEIGHTS, NO_WEIGHTS)
+    with naming(str(plan.source.checkpoint.folder)), advising(REMEDY):
+        operations_by_path(plan, source)
+        for module in source.model.model.modules():
             _fill_with_ones(module)
-        ids = torch.zeros(1, TRACED_TOKENS, dtype=torch.long)
-        Stream(with_named_outputs(model), list(stack.children()), [ids])
+        job = calibration.job(plan, source)
+        with job.stream([job.probe([torch.zeros(1, TRACED_TOKENS, dtype=torch.long)])]) as stream:
+            next(iter(stream), None)
 
 
 def _fill_with_ones(module: nn.Module) -> None:
@@ -57,24 +62,47 @@ def _fill_with_ones(module: nn.Module) -> None:
                 held[name] = value.expand(tensor.shape)  # type: ignore[assignment]
 
 
-def memory_needed(calibration: Calibration, plan: ConversionPlan) -> Memory:
-    shapes = {layer.name: layer.shape for layer in plan.rewritten}
-    blocks, groups, widths = Counter[str](), Counter[str](), {}
-    for name, (n, k) in shapes.items():
-        blocks[re.sub(r"(\.\d+)\..*", r"\1", name, count=1)] += n * k
-        group = name if EXPERT_NAME.fullmatch(name) else fused_name(name)
-        groups[group] += n
-        widths[group] = k
-    dense = {group: k for group, k in widths.items() if not EXPERT_NAME.fullmatch(group)}
-    is_generated, hidden = calibration.corpus is None, min(dense.values() or widths.values())
-    tokens = token_count(
-        calibration.tokens, max(widths.values()), len(dense) < len(widths), is_generated
+def memory_needed(calibration: Calibration, plan: ConversionPlan, device_type: str) -> Memory:
+    source, config = plan.source, plan.source.checkpoint.text_config
+    blocks: dict[str, dict[str, tuple[int, int]]] = defaultdict(dict)  # groups that read one input
+    for name, layer in source.layers.items():
+        if block := _BLOCK.match(name):
+            group = fused_name(name)
+            if expert := EXPERT_NAME.fullmatch(name):
+                group = f"{group}.{expert['index']}.{role_of(name).fused or 'down'}"
+            n, k = layer.shape
+            blocks[block[0]][group] = n + blocks[block[0]].get(group, (0, k))[0], k
+    sizes = {prefix: sum(n * k for n, k in groups.values()) for prefix, groups in blocks.items()}
+    hidden = stated_size(config, "width") or min(k for g in blocks.values() for _, k in g.values())
+    vocabulary, tokens = (
+        stated_size(config, "vocabulary") or 0,
+        calibration.sampling(plan).all_tokens,
     )
-    fitting = max(_HESSIANS * k * k + _WEIGHTS * groups[group] * k for group, k in widths.items())
-    copied = sum(tensor.spec.nbytes for tensor in plan.copied.values())
-    streams = tokens * (2 * _FLOAT32 * hidden + _BFLOAT16 * sum(dense.values()) // len(blocks))
-    bookmarks = min(tokens, fisher.TOKENS) * _BFLOAT16 * hidden * len(blocks)
-    costs = _FLOAT32 * fisher.RANK * sum(groups[group] for group in dense)
-    whole = copied + _BFLOAT16 * sum(map(math.prod, shapes.values()))
-    device = _FLOAT32 * (max(blocks.values()) + fitting)
-    return Memory(tokens, device, copied + costs + max(streams, bookmarks), whole * is_generated)
+    batch, measured = batch_tokens(TOKENS_AT_ONCE, device_type), min(tokens, fisher.TOKENS)
+    logits = _FLOAT32 * _LOGITS * min(batch // 2, tokens) * vocabulary
+
+    def needs(prefix: str) -> tuple[int, int]:
+        """On the device, and what may wait on the host."""
+        dense = [shape for name, shape in blocks[prefix].items() if not EXPERT_NAME.match(name)]
+        routed = [shape for name, shape in blocks[prefix].items() if EXPERT_NAME.match(name)]
+        chosen = (stated_size(config, "chosen experts") or 1) * bool(routed)
+        inner = chosen * min((k for _, k in routed), default=0)
+        passing = min(batch, tokens) * (sum(map(sum, dense)) + inner + chosen * hidden)
+        steps = [
+            _ACTIVATIONS * passing,
+            *(_HESSIANS * k * k + _WEIGHTS * n * k for n, k in dense + routed),
+            *(_GRADIENTS * measured * n // 2 for n, _ in dense),
+            *(experts.floats_at_once(*e, len(routed) // 2, device_type) for e in set(routed)),
+        ]
+        recorded = tokens * (sum(k for _, k in dense) + 2 * hidden + inner)
+        waiting = max(recorded, measured * sum(n for n, _ in dense))
+        held = sizes[prefix] + max(steps) + tokens * hidden * bool(routed)
+        return _FLOAT32 * held, _BFLOAT16 * waiting
+
+    device, waiting = map(max, zip(*map(needs, blocks), strict=True))
+    if device_type != "cpu":
+        device = max(device, _FLOAT32 * vocabulary * hidden + logits // 2)
+    around = _FLOAT32 * (parameters(source) - sum(sizes.values()))
+    host = around + max(logits, waiting + _FLOAT32 * _STATES * tokens * hidden)
+    forms = bytes_to_generate(source, False), bytes_to_generate(source, True)
+    return Memory(tokens, device, host, None if calibration.corpus else forms)

@@ -1,30 +1,38 @@
-"""`convert --bits`: leave in float the layers that lose most for the bits that they take."""
+"""`convert --bits`: keep in FP8 the layers that lose most for the bits that they take."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
-from mxfp4_linear.calibration.blocks import HOST
+from mxfp4_linear.calibration.backward import NoGradientsError
+from mxfp4_linear.calibration.blocks import HOST, advising, within
+from mxfp4_linear.calibration.lazy_models import LazySource
+from mxfp4_linear.calibration.methods.products import fast_products
 from mxfp4_linear.calibration.methods.sensitivity import layer_losses, unit_of
-from mxfp4_linear.calibration.streamed import Calibration
-from mxfp4_linear.calibration.whole_models import first_that_fits, float_model, rtn_model
+from mxfp4_linear.calibration.simulation import Simulation
+from mxfp4_linear.calibration.streamed import Calibration, operations_by_path
 from mxfp4_linear.checkpoints.conversion_plan import ConversionPlan
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import MXFP4_BITS
-from mxfp4_linear.recipe.architectures import fused_name
+from mxfp4_linear.operation import FP8, W4A16
+from mxfp4_linear.recipe.architectures import EXPERT_NAME, experts_form, fused_name
 from mxfp4_linear.recipe.names import NamePatterns
-from mxfp4_linear.recipe.selection import fused_groups
+from mxfp4_linear.recipe.selection import Reasons, fused_groups
 
 MEASURED_TOKENS = 2048
-_FLOAT_BITS = 16  # a layer of a quantized source that is left alone is written in bfloat16
+_SCALE_BITS = 32  # for each row of an FP8 layer
+_FLOAT_BITS = 16
+_KEY, _REMEDY = "losses", "leave out --bits, and name the layers with --scheme-for"
 
 
 @dataclass(frozen=True)
 class Budget:
-    """Chooses a conversion's float layers. `bits` is an average over those it would quantize."""
+    """Chooses the layers that get more than MXFP4. `bits` averages over all that would."""
 
     bits: float
     calibration: Calibration  # its text is what the loss is measured on
@@ -35,39 +43,59 @@ class Budget:
                 f"--bits is {self.bits:g}; give at least {MXFP4_BITS:g}, which MXFP4 itself takes "
                 f"with its scales, and less than {_FLOAT_BITS}"
             )
+        self.calibration.settings["--bits"] = self.bits
 
-    def __call__(self, plan: ConversionPlan, device: torch.device) -> dict[str, str]:
-        sequences = self.calibration.sequences(plan, device)
+    def __call__(self, plan: ConversionPlan, device: torch.device) -> Reasons:
+        sequences, store = self.calibration.text(plan, device).fitted, self.calibration.store
+        if (stored := store.get(_KEY)) is None:
+            losses = self._measure(plan, device, sequences)
+            store.put(_KEY, stored := {name: torch.tensor(loss) for name, loss in losses.items()})
+        return self._choose(plan, {name: float(loss) for name, loss in stored.items()})
 
-        def measure(device: torch.device) -> dict[str, float]:
-            rounded, names = rtn_model(plan, device, plan.output.operations)
-            losses = layer_losses(
-                float_model(plan.source, device), rounded, sequences, MEASURED_TOKENS
-            )
-            groups = {unit_of(path): fused_name(name) for path, name in names.items()}
-            by_group: dict[str, float] = defaultdict(float)
-            for unit, loss in losses.items():
-                by_group[groups[unit]] += loss
-            return by_group
+    def _measure(
+        self, plan: ConversionPlan, device: torch.device, sequences: list[torch.Tensor]
+    ) -> dict[str, float]:
+        """By the groups that engines fuse."""
+        source = LazySource(plan.source, plan.rounded, HOST, device, torch.float32)
+        job, operations = self.calibration.job(plan, source), operations_by_path(plan, source)
+        # FP8 layers round their inputs too, so what that loses cannot be won back.
+        operations = {
+            path: each if each.scheme.rounds_to_mxfp4 else each._replace(scheme=W4A16)
+            for path, each in operations.items()
+            if each.scheme is not FP8
+        }
 
-        losses = first_that_fits(
-            lambda: measure(device),
-            {"each layer's loss is measured on the CPU": lambda: measure(HOST)},
-        )
+        def rounded(prefix: str, block: nn.Module) -> AbstractContextManager[nn.Module]:
+            return Simulation(block, within(prefix, operations)).round_to_nearest()
+
+        try:
+            with advising(_REMEDY), fast_products(device):
+                losses = layer_losses(job, operations, rounded, sequences, MEASURED_TOKENS)
+        except NoGradientsError as error:
+            raise MXFP4Error(f"the model gives no gradients ({error}); {_REMEDY}") from None
         if not all(map(math.isfinite, losses.values())):
             raise MXFP4Error("the model gave NaN or Inf; run `mxfp4-linear inspect` on it")
-        return dict.fromkeys(
-            self._choose(plan, losses), f"loses most, and --bits {self.bits:g} has room"
-        )
+        groups = {unit_of(path): fused_name(source.layers[path].name) for path in operations}
+        by_group: dict[str, float] = defaultdict(float)
+        for unit, loss in losses.items():
+            by_group[groups[unit]] += loss
+        return by_group
 
-    def _choose(self, plan: ConversionPlan, losses: Mapping[str, float]) -> Iterator[str]:
-        def extra_bits(name: str) -> float:
+    def _choose(self, plan: ConversionPlan, losses: Mapping[str, float]) -> Reasons:
+        """Float is for what engines take in no FP8, and for a budget that outlasts all the rest."""
+        in_float = f"loses most, and --bits {self.bits:g} has room"
+        has_fp8_experts = not experts_form(plan.source.checkpoint.text_config).interleaved
+
+        def bits(name: str, form: str | None) -> float:
             layer = plan.quantized[name]
-            width = _FLOAT_BITS if layer.encoding else 8 * layer.stored.dtype.itemsize
-            return (width - MXFP4_BITS) * math.prod(layer.shape)
+            n, k = layer.shape
+            if form == in_float:
+                return n * k * 8 * layer.float_dtype.itemsize
+            return n * (8 * k + _SCALE_BITS) if form else n * k * MXFP4_BITS
 
-        weights = sum(math.prod(layer.shape) for layer in plan.quantized.values())
-        room = (self.bits - MXFP4_BITS) * weights
+        def cost(group: str, form: str) -> float:
+            return sum(bits(name, form) - bits(name, chosen.get(name)) for name in groups[group])
+
         # A layer that was given a scheme by name stays quantized, as does an opted-in head.
         named = NamePatterns((pattern for pattern, _ in plan.recipe.scheme_for), loose=True)
         groups = {
@@ -75,8 +103,21 @@ class Budget:
             for group, members in fused_groups(plan.quantized).items()
             if losses.get(group) and not any(map(named.matches, members))
         }
-        costs = {group: sum(map(extra_bits, members)) for group, members in groups.items()}
-        for group in sorted(groups, key=lambda group: -losses[group] / costs[group]):
-            if costs[group] <= room:
-                room -= costs[group]
-                yield from groups[group]
+        weights = sum(math.prod(layer.shape) for layer in plan.quantized.values())
+        room = (self.bits - MXFP4_BITS) * weights
+        chosen: Reasons = {}
+        forms = {
+            group: FP8.name if has_fp8_experts or not EXPERT_NAME.fullmatch(names[0]) else in_float
+            for group, names in groups.items()
+        }
+        order = sorted(groups, key=lambda group: -losses[group] / cost(group, forms[group]))
+        if sum(map(len, groups.values())) == len(plan.quantized):
+            order.pop()  # or it might not be an MXFP4 checkpoint
+        for upgrades in (forms, dict.fromkeys(forms, in_float)):
+            for group in order:
+                if (extra := cost(group, upgrades[group])) <= room:
+                    room -= extra
+                    chosen |= dict.fromkeys(groups[group], upgrades[group])
+            if len(chosen) < sum(len(groups[group]) for group in order):
+                break
+        return chosen

@@ -1,29 +1,43 @@
 """Calibration while converting: the source's weights are read a block at a time."""
 
-import copy
-from collections.abc import Iterator
-from contextlib import suppress
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import partial
 
 import torch
-from torch import nn
 
-from mxfp4_linear.calibration.blocks import main_stack
+from mxfp4_linear import __version__
+from mxfp4_linear.calibration.blocks import HOST, advising
 from mxfp4_linear.calibration.data.corpus import Corpus, Text
-from mxfp4_linear.calibration.data.generation import StageProgress, no_progress
-from mxfp4_linear.calibration.data.sampling import calibration_sequences
+from mxfp4_linear.calibration.data.sampling import CalibrationText, Sampling
 from mxfp4_linear.calibration.data.tokens import Encoder
-from mxfp4_linear.calibration.fitting import FittedLayers, fit_blocks
-from mxfp4_linear.calibration.whole_models import with_best_model, working_dtype
-from mxfp4_linear.checkpoints.calibrated import Calibrated, CalibratedLayer, Rescaled
+from mxfp4_linear.calibration.job import Job, StageProgress, no_progress
+from mxfp4_linear.calibration.layers import FittedBlock
+from mxfp4_linear.calibration.lazy_models import LazySource
+from mxfp4_linear.calibration.methods.gptq import Fit
+from mxfp4_linear.calibration.objective import Objective
+from mxfp4_linear.calibration.pipeline import REMEDY, Check, fit_blocks, fitted_blocks, is_kept
+from mxfp4_linear.calibration.store import Store
+from mxfp4_linear.calibration.whole_models import generated_by_best_model
+from mxfp4_linear.checkpoints.calibrated import (
+    Calibrated,
+    CalibratedLayer,
+    Rescaled,
+    SmoothingFactors,
+)
 from mxfp4_linear.checkpoints.conversion_plan import ConversionPlan
 from mxfp4_linear.checkpoints.float_layer import FloatLayer
 from mxfp4_linear.checkpoints.smoothing_record import is_smoothed
 from mxfp4_linear.errors import MXFP4Error, naming
-from mxfp4_linear.model.loader.loading import build_model, check_causal
-from mxfp4_linear.model.loader.rearranging import Placed, RearrangedError, scatter
-from mxfp4_linear.model.loader.skeleton import Skeleton
+from mxfp4_linear.format import MXFP4_BITS
+from mxfp4_linear.model.loader.loading import model_class
+from mxfp4_linear.model.loader.rearranging import Placed, scatter
 from mxfp4_linear.operation import Operation
-from mxfp4_linear.recipe.architectures import EXPERT_NAME, fused_name
+from mxfp4_linear.recipe.architectures import EXPERT_NAME
+
+_TEXT_OPTION, _TEXT_KEY = "--calibration", "text"
 
 
 class Calibration:
@@ -37,112 +51,129 @@ class Calibration:
         column: str | None = None,
         progress: StageProgress = no_progress,
         smooth: bool = False,
+        store: Store | None = None,
     ) -> None:
-        self.smooth = smooth
         self.corpus = None if text is None else Corpus(text, column)
-        self.tokens, self.seed, self.progress = tokens, seed, progress
-        self._sequences: list[torch.Tensor] = []
+        self.tokens, self.seed, self.progress, self.smooth = tokens, seed, progress, smooth
+        self.store = store or Store()
+        self.settings: dict[str, object] = {}  # more that decide the work, by the users' names
+        self.checks: list[Check] = []
+        self._text: CalibrationText | None = None
 
-    def check(self, plan: ConversionPlan) -> None:
+    def objective(self, plan: ConversionPlan) -> Objective:
+        """Also refuses all that can be, before any work."""
         checkpoint = plan.source.checkpoint
-        check_causal(checkpoint)
         if self.smooth and is_smoothed(checkpoint.config):
             raise MXFP4Error(f"{checkpoint.folder} is smoothed; leave out --smooth")
         if not plan.quantized:
             plan.refuse_as_idle()
+        kind, encoder = model_class(checkpoint), Encoder.of(checkpoint)
+        with naming(str(checkpoint.folder)):
+            objective = Objective(kind, encoder, skips_classifier=True)
+            if self.corpus is None:
+                objective.require_causal(_TEXT_OPTION)
+        return objective
 
-    def sequences(self, plan: ConversionPlan, device: torch.device) -> list[torch.Tensor]:
-        if not self._sequences:
-            self.check(plan)
-            self._sequences = calibration_sequences(
-                self.corpus,
-                Encoder.of(plan.source.checkpoint),
-                lambda generate: with_best_model(plan, device, generate),
-                widest=max(layer.shape[1] for layer in plan.quantized.values()),
-                has_experts=any(map(EXPERT_NAME.fullmatch, plan.quantized)),
-                tokens=self.tokens,
-                seed=self.seed,
-                progress=self.progress,
-            )
-        return self._sequences
+    def sampling(self, plan: ConversionPlan) -> Sampling:
+        widest = max(layer.shape[1] for layer in plan.rounded.values())
+        has_experts = any(map(EXPERT_NAME.fullmatch, plan.rounded))
+        return Sampling(
+            self.objective(plan), self.corpus, widest, has_experts, self.tokens, self.seed
+        )
+
+    def text(self, plan: ConversionPlan, device: torch.device) -> CalibrationText:
+        """The first call also begins the work, or takes it up again."""
+        if self._text is None:
+            sampling, store = self.sampling(plan), self.store
+            sequences = store.ranks.from_first(sampling.read) if self.corpus else []
+            weights = sum(math.prod(layer.shape) for layer in plan.rounded.values())
+            written = sum(spec.nbytes for spec in plan.specs().values())
+            store.begin(self._settings(plan, sequences), written + int(weights * MXFP4_BITS / 8))
+            if stored := store.get(_TEXT_KEY):
+                sequences = [stored[key] for key in sorted(stored, key=int)]
+            elif not sequences:
+                generate = partial(sampling.generate, self.progress)
+                with advising(f"give text with {_TEXT_OPTION}"):
+                    sequences = sampling.varied(
+                        generated_by_best_model(
+                            plan.source, device, store.ranks, generate, _TEXT_OPTION
+                        )
+                    )
+                store.put(_TEXT_KEY, {str(number): ids for number, ids in enumerate(sequences)})
+            self._text = sampling.divided(sequences)
+        return self._text
+
+    def job(self, plan: ConversionPlan, source: LazySource) -> Job:
+        return Job(source.model, self.objective(plan), self.store, self.progress)
 
     def __call__(self, plan: ConversionPlan, device: torch.device) -> Iterator[Calibrated]:
-        sequences, weights = self.sequences(plan, device), LazyWeights(plan, device)
-        dtype = working_dtype(plan.source, "cpu")
-        model = build_model(plan.source.checkpoint, "cpu", dtype, weights.defer)
-        vectors = {path: plan.copied[name].dtype for path, name in weights.vectors.items()}
-        with naming(str(plan.source.checkpoint.folder)):
-            operations = weights.operations()
-            weights.fill_outside(main_stack(operations))
-            for fitted in fit_blocks(
-                model,
-                operations,
-                vectors if self.smooth else None,
-                sequences,
-                weights.take_block,
-                self.progress,
-            ):
-                if isinstance(fitted, FittedLayers):
-                    yield from weights.as_stored(fitted)
-                elif isinstance(fitted, Rescaled):
-                    yield fitted._replace(name=weights.vectors[fitted.name])
-                else:
-                    yield fitted
-
-
-class LazyWeights:
-    """Keeps the large weights out of the model until their block's turn."""
-
-    def __init__(self, plan: ConversionPlan, device: torch.device) -> None:
-        self.plan, self.device = plan, device
-        self.layers: dict[str, Placed[FloatLayer]] = {}
-        self.vectors: dict[str, str] = {}  # the checkpoint's name of each norm weight and bias
-
-    def defer(self, skeleton: Skeleton) -> None:
-        self.skeleton, self.layers = skeleton, skeleton.place(self.plan.rewritten)
-        for path, layer in self.layers.items():
-            with naming(layer.name):
-                skeleton.defer(path, layer, read=None, bits=0)
-        for name, tensor in self.plan.copied.items():
-            owner, _, member = name.rpartition(".")
-            with suppress(RearrangedError):
-                if len(tensor.shape) == 1 and (owner_path := skeleton.path_of(owner)):
-                    self.vectors[f"{owner_path}.{member}"] = name
-
-    def operations(self) -> dict[str, Operation]:
-        """By path, for the layers that are to be fitted."""
-        names = {
-            p: each.name for p, each in self.layers.items() if each.name in self.plan.quantized
+        """Do all the work, and return what the first rank is to write."""
+        text = self.text(plan, device)
+        source = LazySource(plan.source, plan.rounded, HOST, device, torch.float32)
+        vectors = {
+            f"{path}.{name.rpartition('.')[2]}": name
+            for name, tensor in plan.copied.items()
+            if len(tensor.shape) == 1 and (path := source.path_of(name.rpartition(".")[0]))
         }
-        if not names:
-            raise MXFP4Error("the model in its config has none of its layers")
-        return {path: self.plan.operation(name) for path, name in names.items()}
+        dtypes = {path: plan.copied[name].dtype for path, name in vectors.items()}
+        job = self.job(plan, source)
+        with naming(str(plan.source.checkpoint.folder)):
+            operations = operations_by_path(plan, source)
+            self.checks = fit_blocks(job, operations, dtypes if self.smooth else None, text)
+        blocks = fitted_blocks(self.store, list(job.model.blocks) if is_kept(self.checks) else [])
+        as_stored = partial(_as_stored, source.layers, vectors)
+        return (each for prefix, fitted in blocks for each in as_stored(prefix, fitted))
 
-    def fill_outside(self, stack: str) -> None:
-        for path, layer in self.layers.items():
-            if not path.startswith(f"{stack}."):
-                self.skeleton.fill_float(path, layer.read())
+    def _settings(self, plan: ConversionPlan, read: list[torch.Tensor]) -> dict[str, object]:
+        return self.settings | {
+            "the version": __version__,
+            "the source": plan.source.fingerprint(),
+            "the layers' schemes": _digest([(name, plan.operation(name)) for name in plan.rounded]),
+            "the text": _digest([ids.tolist() for ids in read]),
+            "--calibration-tokens": self.tokens,
+            "--seed": self.seed,
+            "--smooth": self.smooth,
+        }
 
-    def take_block(self, prefix: str) -> nn.Module:
-        """Return a copy that has the weights. The model's own block is left without them."""
-        layers = {p: layer for p, layer in self.layers.items() if p.startswith(f"{prefix}.")}
-        for path, layer in layers.items():
-            self.skeleton.fill_float(path, layer.read(self.device), torch.float32)
-        weights = (self.skeleton.deferred[path].weight for path in layers)
-        original: nn.Module = self.skeleton.model.get_submodule(prefix)
-        block = copy.deepcopy(original, {id(weight): weight for weight in weights})
-        for path, layer in layers.items():
-            self.skeleton.fill_float(path, torch.empty(layer.shape, device="meta"))
-        return block.to(self.device, torch.float32)
 
-    def as_stored(self, fitted: FittedLayers) -> Iterator[CalibratedLayer]:
-        """Transformers may have cut or merged the checkpoint's layers."""
-        layers = [self.layers[path] for path in fitted.paths]
-        rows = [layer.rows for layer in layers]
-        heights = {part.name: part.shape[0] for layer in layers for part in layer.parts}
-        with naming(fused_name(layers[0].name)):
-            packed, scales, errors = (scatter(rows, heights, tensor) for tensor in fitted.fit)
+def operations_by_path(plan: ConversionPlan, source: LazySource) -> dict[str, Operation]:
+    """For the layers that are to be fitted."""
+    names = {path: each.name for path, each in source.layers.items() if each.name in plan.rounded}
+    if not (names and source.model.blocks):
+        raise MXFP4Error(f"the model in its config has none of its layers in blocks; {REMEDY}")
+    return {path: plan.operation(name) for path, name in names.items()}
+
+
+def _as_stored(
+    layers: Mapping[str, Placed[FloatLayer]],
+    vectors: Mapping[str, str],
+    prefix: str,
+    fitted: FittedBlock,
+) -> Iterator[Calibrated]:
+    """Transformers may have cut or merged the checkpoint's layers."""
+    by_sources: dict[tuple[str, ...], list[tuple[Placed[FloatLayer], Fit]]] = defaultdict(list)
+    for name, fit in fitted.fits.items():
+        by_sources[layers[f"{prefix}.{name}"].rows.sources].append(
+            (layers[f"{prefix}.{name}"], fit)
+        )
+    for pairs in by_sources.values():
+        placed, fits = zip(*pairs, strict=True)
+        heights = {part.name: part.shape[0] for part in placed[0].parts}
+        if sum(layer.shape[0] for layer in placed) != sum(heights.values()):
+            continue  # the text reached only a part of it
+        rows = [layer.rows for layer in placed]
+        packed, scales, errors = (
+            scatter(rows, heights, torch.cat(t)) for t in zip(*fits, strict=True)
+        )
         for name in packed:
             error, size = errors[name].sum(0)
             relative = (error / size).clamp(min=0).sqrt().nan_to_num(0.0)
             yield CalibratedLayer(name, packed[name], scales[name], float(relative))
+    for name, values in fitted.parameters.items():
+        yield Rescaled(vectors[f"{prefix}.{name}"], values)
+    for key, values in fitted.factors.items():
+        yield SmoothingFactors(f"{prefix}.{key}", values)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()

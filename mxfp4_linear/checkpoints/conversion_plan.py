@@ -39,8 +39,8 @@ _STALE_KEYS = (
 class ConversionPlan:
     """Each layer is `quantized`, `kept` as the MXFP4 that it is, `fp8`, or `skipped` for a reason.
 
-    An FP8 layer is in `kept_fp8` if its bytes stay. A skipped layer is `decoded` if it is quantized
-    or has an adapter, and else `copied`.
+    An FP8 layer is in `kept_fp8` if its bytes stay, and else `rounded`, as those `quantized` are. A
+    skipped layer is `decoded` if it is quantized or has an adapter, and else `copied`.
     """
 
     def __init__(
@@ -65,6 +65,8 @@ class ConversionPlan:
         self.dropped = [name for name in source.runtime_scales() if name not in used]
         self._copy_the_rest()
         self.kept_fp8 = self._fp8_to_keep(format_name, operations)
+        new_fp8 = {name: layer for name, layer in self.fp8.items() if name not in self.kept_fp8}
+        self.rounded = self.quantized | new_fp8
         forms = dict.fromkeys(self.fp8, FP8_BY_ROW) | self.kept_fp8
         self.output = Output(operations, self.skipped, source.checkpoint.config, format_name, forms)
 

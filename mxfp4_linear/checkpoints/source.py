@@ -1,10 +1,12 @@
 """The layers of a checkpoint to quantize, found from names and shapes, without model code."""
 
+import hashlib
 from collections.abc import Iterator
 
 from mxfp4_linear.checkpoints.encodings import RUNTIME_SCALE_NAMES, fp8
 from mxfp4_linear.checkpoints.files import limits
 from mxfp4_linear.checkpoints.files.checkpoint import CONFIG_FILE, Checkpoint
+from mxfp4_linear.checkpoints.files.tensor_files import FileVersion
 from mxfp4_linear.checkpoints.float_layer import FloatLayer
 from mxfp4_linear.checkpoints.formats import read_quantization
 from mxfp4_linear.checkpoints.members import halves
@@ -57,6 +59,13 @@ class Source:
         self.stored_mxfp4 = dict(self.packed)
         for name in filter(self._is_rotated, list(self.layers)):
             self.layers[name] = self.layers[name].changed(lambda rows, _: rotate_blocks(rows))
+
+    def fingerprint(self) -> str:
+        """It changes with any file that the model is made from."""
+        beside = (*self.checkpoint.side_files(), *self.checkpoint.folder.glob("*.py"))
+        files = self.files | {FileVersion.of(path) for path in beside if path.is_file()}
+        stamps = sorted((str(file.path.resolve()), file.stamp) for file in files)
+        return hashlib.sha256(repr((stamps, self.checkpoint.trusts_code)).encode()).hexdigest()
 
     def runtime_scales(self) -> list[str]:
         """The tensors that serve only the source's quantization, and so are dropped with it."""

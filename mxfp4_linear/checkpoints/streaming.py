@@ -69,6 +69,8 @@ class Writing:
 
     def write_fp8_layers(self) -> None:
         for name, layer in self.plan.fp8.items():
+            if name in self.errors:  # calibrated
+                continue
             start = 0
             for rows in layer.slices(self.device):  # which also checks the values that are kept
                 stop = start + len(rows)
@@ -90,7 +92,7 @@ class Writing:
         else:
             self._append(fitted.name, fitted.packed, fitted.scales)
             self.errors[fitted.name] = fitted.error
-            self._finish(self.plan.quantized[fitted.name])
+            self._finish(self.plan.rounded[fitted.name])
 
     def round_remaining_layers(self) -> None:
         layers = [layer for name, layer in self.plan.quantized.items() if name not in self.errors]

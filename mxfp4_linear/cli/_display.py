@@ -7,6 +7,7 @@ import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -24,6 +25,12 @@ TextColumn = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="The column with the text.", show_default="by its name"),
 ]
+TrustRemoteCode = Annotated[
+    bool,
+    typer.Option(
+        "--trust-remote-code", help="Run the model's own Python code, if it has any. Read it first."
+    ),
+]
 
 
 def printable(text: str) -> str:
@@ -36,17 +43,18 @@ def show(lines: Iterable[str]) -> None:
 
 
 @contextmanager
-def progress_bar(description: str) -> Iterator[Callable[..., None]]:
+def progress_bar(description: str, is_shown: bool = True) -> Iterator[Callable[..., None]]:
     """Yield a function of (done, total) and perhaps a stage's name, which replaces `description`.
 
-    A log file gets a line at each tenth instead.
+    A log file gets a line at each tenth instead. Both have the time that the stage has left.
     """
     from rich.console import Console
     from rich.progress import Progress
 
     console = Console(stderr=True)
-    if console.is_terminal:
-        with Progress(console=console, transient=True) as bar:
+    if console.is_terminal and is_shown:
+        # By default it would forget a step that took over half a minute.
+        with Progress(console=console, transient=True, speed_estimate_period=86_400) as bar:
             task = bar.add_task(description, total=None)
 
             def draw(done: int, total: int, stage: str = description) -> None:
@@ -58,12 +66,17 @@ def progress_bar(description: str) -> Iterator[Callable[..., None]]:
         return
     started = console.get_time()
     printed: dict[str, int] = {}
+    first_seen: dict[str, tuple[int, float]] = {}
 
     def log(done: int, total: int, stage: str = description) -> None:
-        tenths = 10 * done // max(total, 1)
-        if tenths > printed.get(stage, 0) and console.get_time() - started > 5:
-            printed[stage] = tenths
-            typer.echo(f"{stage}: {tenths}0%", err=True)
+        tenths, now = 10 * done // max(total, 1), console.get_time()
+        done_then, then = first_seen.setdefault(stage, (done, now))
+        if is_shown and tenths > printed.get(stage, 0) and now - started > 5:
+            printed[stage], left = tenths, ""
+            if done_then < done < total:
+                seconds = round((now - then) * (total - done) / (done - done_then))
+                left = f", {timedelta(seconds=seconds)} left"
+            typer.echo(f"{stage}: {tenths}0%{left}", err=True)
 
     yield log
 

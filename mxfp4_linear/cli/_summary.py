@@ -33,7 +33,11 @@ def summary(report: "Report", destination: Path) -> list[str]:
 
 
 def dry_run_summary(
-    report: "Report", destination: Path, calibration: "Calibration | None", bits: float | None
+    report: "Report",
+    destination: Path,
+    calibration: "Calibration | None",
+    bits: float | None,
+    device_type: str,
 ) -> list[str]:
     from mxfp4_linear.checkpoints.served_shapes import tensor_parallel_sizes
 
@@ -55,15 +59,16 @@ def dry_run_summary(
         from mxfp4_linear.calibration.dry_run import check_calibration, memory_needed
 
         check_calibration(calibration, plan)
-        memory = memory_needed(calibration, plan)
+        memory = memory_needed(calibration, plan, device_type)
         lines.append(
             f"Calibration on {memory.tokens:,} tokens needs about {format_size(memory.device)} on "
             f"the device and {format_size(memory.host)} on the host"
         )
         if memory.to_generate:
-            size = format_size(memory.to_generate)
+            in_float, rounded = map(format_size, memory.to_generate)
             lines.append(
-                f"  Before that, the model generates the text, and takes {size} in 16 bits"
+                f"  Before that, the model generates the text, in {in_float} or more on all GPUs "
+                f"together, or else in {rounded} as MXFP4"
             )
     return [*lines, "Nothing was written. The values of the weights were not checked."]
 
@@ -75,11 +80,10 @@ def _contents(report: "Report", heading: str, verb: str) -> list[str]:
     options += ["rotated"] * output.rotate + ["calibrated"] * bool(report.calibrated)
     options += ["smoothed"] * report.is_smoothed + ["adapter merged"] * report.has_adapter
     saved = f", {format_size(before - after)} saved ({1 - after / before:.0%})" * (after < before)
-    rounded = len(plan.quantized) + len(plan.fp8) - len(plan.kept_fp8)
     lines = [
         f"{heading} ({', '.join(options)})",
         f"Size: {format_size(before)} -> {format_size(after)}{saved}",
-        f"{verb} {rounded} layers, skipped {len(plan.skipped)}",
+        f"{verb} {len(plan.rounded)} layers, skipped {len(plan.skipped)}",
         *lines_by_value(plan.skipped),
         *lines_by_value(dict.fromkeys(plan.kept, "already MXFP4, and kept byte for byte")),
     ]
@@ -92,7 +96,7 @@ def _contents(report: "Report", heading: str, verb: str) -> list[str]:
         lines.append(
             f"The source was already lossy, with {held}. Quantizing them is lossy twice, "
             "so a float release would do better."
-            if plan.quantized or plan.fp8.keys() - plan.kept_fp8
+            if plan.rounded
             else f"The source has {held}, which become floats."
         )
     return lines

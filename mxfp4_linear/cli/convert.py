@@ -11,7 +11,7 @@ from mxfp4_linear.cli._display import (
     SCHEME_HELP,
     SchemeChoice,
     TextColumn,
-    memory_errors,
+    TrustRemoteCode,
     plain_warnings,
     progress_bar,
     quiet_transformers,
@@ -19,6 +19,7 @@ from mxfp4_linear.cli._display import (
     unwind_when_terminated,
     warn,
 )
+from mxfp4_linear.cli._ranks import shared_work
 from mxfp4_linear.cli._summary import advice, dry_run_summary, summary
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.operation import DEFAULT_SCHEME, FP8, SCHEMES, scheme_named
@@ -88,7 +89,7 @@ def convert(
     bits: Annotated[
         float | None,
         typer.Option(
-            metavar="B", help="Leave the layers that lose most in float, within B bits a weight."
+            metavar="B", help="Keep the layers that lose most in FP8, within B bits a weight."
         ),
     ] = None,
     smooth: Annotated[
@@ -112,6 +113,7 @@ def convert(
     revision: Annotated[
         str | None, typer.Option(help="A hub model's branch, tag or commit.")
     ] = None,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Quantize a checkpoint to MXFP4."""
     schemes = list(map(_pattern_and_scheme, scheme_for or ()))
@@ -134,10 +136,11 @@ def convert(
     origin = "generated" if calibration is None else "given"
     recorded = {"text": origin, "tokens": calibration_tokens, "seed": seed, "smooth": smooth}
     unwind_when_terminated()
+    is_shared = (calibrate or bits is not None) and not dry_run
     with (
         plain_warnings(),
-        memory_errors("free the GPU, or pass --device cpu"),
-        progress_bar("Calibrating" if calibrate else "Converting") as progress,
+        shared_work(destination, device, is_shared) as (store, own_device),
+        progress_bar("Converting", store.ranks.is_first) as progress,
     ):
         text = calibrator = budget = None
         if calibrate or bits is not None:
@@ -146,7 +149,7 @@ def convert(
 
             quiet_transformers()
             tokens = calibration_tokens if calibrate else MEASURED_TOKENS
-            text = Calibration(calibration, tokens, seed, text_column, progress, smooth)
+            text = Calibration(calibration, tokens, seed, text_column, progress, smooth, store)
             calibrator = text if calibrate else None
             budget = None if bits is None else Budget(bits, text)
         report = converter.convert(
@@ -163,12 +166,16 @@ def convert(
             adapter=adapter,
             settings={"bits": bits, "calibration": recorded if calibrate else None},
             dry_run=dry_run,
-            device=device,
+            trust_remote_code=trust_remote_code,
+            is_helper=not store.ranks.is_first,
+            device=own_device,
             progress=progress,
         )
         if dry_run:
-            return show(dry_run_summary(report, destination, text, bits))
-    show(summary(report, destination))
+            return show(dry_run_summary(report, destination, text, bits, own_device.type))
+    if not store.ranks.is_first:
+        return
+    show([*summary(report, destination), *map(str, text.checks if text else ())])
     if not calibrate:
         named = f"{source}@{revision}" if revision and "@" not in source else source
         show(advice(report, named, destination, adapter))

@@ -8,6 +8,7 @@ import typer
 
 from mxfp4_linear.cli._display import (
     TextColumn,
+    TrustRemoteCode,
     memory_errors,
     plain_warnings,
     progress_bar,
@@ -25,6 +26,12 @@ _QUESTIONS = (
     "What is 17 times 23?",
     "Write a Python function that reverses a string.",
 )
+_COLUMNS = {
+    "perplexity": ("Perplexity", ".2f"),
+    "mean_kl": ("Mean KL", ".4f"),
+    "top1_agreement": ("Top-1 agreement", ".1%"),
+    "squared_error": ("Relative squared error of the hidden states", ".4f"),
+}
 
 
 def eval(
@@ -56,9 +63,10 @@ def eval(
     ] = 2,
     device: Annotated[
         str | None,
-        typer.Option(help="Where to run; 'auto' uses all GPUs.", show_default="a GPU, if any"),
+        typer.Option(help="Where to run.", show_default="a GPU, if any"),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Measure what quantization lost: perplexity, mean KL and top-1 agreement."""
     if max_kl is not None and not max_kl >= 0:
@@ -70,7 +78,7 @@ def eval(
     quiet_transformers()
     with (
         plain_warnings(),
-        memory_errors("both models must fit; pass --device auto or --device cpu"),
+        memory_errors("free the GPU, or pass fewer --tokens or --device cpu"),
         progress_bar("Evaluating") as progress,
     ):
         results = evaluate(
@@ -84,6 +92,7 @@ def eval(
             questions=_QUESTIONS[:answers],
             device=device,
             progress=progress,
+            trust_remote_code=trust_remote_code,
         )
     if as_json:
         objects = list(map(dataclasses.asdict, results))
@@ -91,7 +100,11 @@ def eval(
     else:
         show(_table(results, is_own_text=text is None))
     for result in results:
-        if max_kl is not None and result.mean_kl > max_kl:
+        if max_kl is None:
+            break
+        if result.mean_kl is None:
+            raise MXFP4Error(f"{result.checkpoint} has no output head, so no KL for --max-kl")
+        if result.mean_kl > max_kl:
             raise MXFP4Error(
                 f"{result.checkpoint}: the mean KL, {result.mean_kl:.4g}, "
                 f"is above --max-kl {max_kl:g}"
@@ -100,20 +113,18 @@ def eval(
 
 def _table(results: list["Evaluation"], is_own_text: bool) -> list[str]:
     first = results[0]
-    rows = [
-        ["", "Scheme", "Perplexity", "Mean KL", "Top-1 agreement"],
-        ["source", "", _cell(first, "source_perplexity", ".2f"), "", ""],
-    ]
+    figures = [figure for figure in _COLUMNS if figure in first.intervals]
+    rows = [["", "Scheme", *(_COLUMNS[figure][0] for figure in figures)]]
+    if "perplexity" in figures:
+        rows.append(["source", "", _cell(first, "source_perplexity", ".2f"), "", ""])
     for result in results:
-        figures = {"perplexity": ".2f", "mean_kl": ".4f", "top1_agreement": ".1%"}
-        rows.append(
-            [result.checkpoint, result.scheme, *(_cell(result, *each) for each in figures.items())]
-        )
+        cells = (_cell(result, figure, _COLUMNS[figure][1]) for figure in figures)
+        rows.append([result.checkpoint, result.scheme, *cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     origin = " of text that the source generated" if is_own_text else ""
-    brackets = " In brackets are 95% intervals." if first.intervals["mean_kl"] else ""
-    lines.append(f"Over {first.tokens:,} predicted tokens{origin}.{brackets}")
+    brackets = " In brackets are 95% intervals." if any(first.intervals.values()) else ""
+    lines.append(f"Over {first.tokens:,} predictions{origin}.{brackets}")
     for question, answer in first.source_answers.items():
         replies = [
             ("source", answer),

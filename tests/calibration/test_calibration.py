@@ -7,12 +7,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from mxfp4_linear import MXFP4Config, MXFP4Error, dequantize, load_model, quantize, quantize_model
-from mxfp4_linear.calibration import streamed as calibration
+from mxfp4_linear.calibration import pipeline
 from mxfp4_linear.calibration.live import fit_model
 from mxfp4_linear.calibration.methods import gptq
 from mxfp4_linear.calibration.methods.regression import Regression
 from mxfp4_linear.calibration.streamed import Calibration
 from mxfp4_linear.convert import convert
+from mxfp4_linear.model.loader.skeleton import Skeleton
 from mxfp4_linear.operation import SCHEMES, W4A4, Operation
 from tests.checkpoints.helpers import SOURCE, logits, mxfp4_layers, read_config, read_tensors
 from tests.checkpoints.models import MODELS, NO_HEAD_DIM, build_model, tiny_model
@@ -37,12 +38,13 @@ def test_calibration_keeps_the_models_function(kind, ids_file, tmp_path, monkeyp
     original.save_pretrained(tmp_path / "in")
     unrounded = {}
 
-    def keep(weight, *_):
-        unrounded[len(unrounded)] = weight
-        return gptq.Fit(*quantize(weight), torch.ones(len(weight), 2))
+    def keep(problems, *_):
+        unrounded.update(enumerate((weight for weight, _ in problems), start=len(unrounded)))
+        return [gptq.Fit(*quantize(weight), torch.ones(len(weight), 2)) for weight, _ in problems]
 
-    monkeypatch.setattr(Regression, "solve", lambda self: (self.weight, self.hessian))
-    monkeypatch.setattr(gptq, "fit", keep)
+    monkeypatch.setattr(Regression, "solve", lambda self, *_: (self.weight, self.hessian))
+    monkeypatch.setattr(gptq, "fit_together", keep)
+    monkeypatch.setattr(pipeline.Check, "has_passed", True)
     report = convert(
         tmp_path / "in",
         tmp_path / "out",
@@ -66,20 +68,23 @@ def test_calibration_keeps_the_models_function(kind, ids_file, tmp_path, monkeyp
     assert any(t.ndim == 1 and not torch.equal(t, after[name]) for name, t in before.items())
 
 
-def test_only_one_block_is_in_memory_at_a_time(ids_file, tmp_path, monkeypatch):
-    take_block, taken, in_memory = calibration.LazyWeights.take_block, [], []
+@pytest.mark.parametrize("kind", ["mistral", "qwen2_moe"])
+def test_only_one_block_is_in_memory_at_a_time(kind, cli, ids_file, tmp_path, monkeypatch):
+    """Not even a layer that stays in float is read before its block's turn."""
+    filled_copy, weights, in_memory = Skeleton.filled_copy, [], []
 
-    def watch(self, prefix):
-        block = take_block(self, prefix)
-        taken.append((prefix.split(".")[2], weakref.ref(block)))
-        modules = [(number, each()) for number, each in taken if each()]
-        modules += [(path.split(".")[2], m) for path, m in self.skeleton.deferred.items()]
-        in_memory.append([n for n, m in modules if any(not p.is_meta for p in m.parameters())])
+    def watch(self, prefix, *args):
+        block = filled_copy(self, prefix, *args)
+        weights.append((prefix[-1], weakref.ref(block.self_attn.q_proj.weight)))
+        in_memory.append("".join(number for number, weight in weights if weight() is not None))
+        assert not any("proj" in name and "weight" in name for name in self.model.state_dict())
         return block
 
-    monkeypatch.setattr(calibration.LazyWeights, "take_block", watch)
-    convert(SOURCE, tmp_path / "out", calibrator=Calibration(ids_file))
-    assert in_memory == [[number] for number in "011001"]  # forward, back, and to be fitted
+    tiny_model(kind).save_pretrained(tmp_path / "in")
+    monkeypatch.setattr(Skeleton, "filled_copy", watch)
+    options = "--calibration", ids_file, "--bits", 5, "--ignore", "self_attn"
+    assert cli("convert", tmp_path / "in", tmp_path / "out", *options).status == 0
+    assert in_memory == list("0110" * 2 + "01")  # forward and back twice, and then to be fitted
 
 
 def test_a_model_that_cannot_run_the_text_gets_a_message(ids_file, tmp_path):
@@ -153,7 +158,7 @@ def test_a_model_in_memory_is_fitted_like_its_checkpoint(kind, ids_file, tmp_pat
     layers = mxfp4_layers(converted)
     operations = dict.fromkeys(layers, Operation(W4A4))
     codes, changed, _ = fit_model(model.train(), operations, ids_file, smooth=True)
-    assert model.training
+    assert model.training and all(parameter.requires_grad for parameter in model.parameters())
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert changed
     for name, value in changed.items():
@@ -181,7 +186,7 @@ def test_text_in_memory_and_what_it_lacks():
     model, ids = tiny_model("qwen2"), torch.randint(3, 100, (4, 100))
     with pytest.raises(MXFP4Error, match="pass tokenizer="):
         quantize_model(model, calibration=["some text"])
-    with pytest.raises(MXFP4Error, match="not a causal language model"):
+    with pytest.raises(MXFP4Error, match="not a model of Transformers"):
         quantize_model(torch.nn.Sequential(torch.nn.Linear(32, 32)), calibration=ids)
     padded, mask = torch.cat((ids, ids), 1), torch.arange(200).expand(4, -1) < 100
     quantize_model(

@@ -1,19 +1,21 @@
 import shlex
+import threading
 
 import pytest
 import torch
 
-from mxfp4_linear.calibration.data import sampling
+from mxfp4_linear import MXFP4Error
+from mxfp4_linear.calibration import whole_models
 from mxfp4_linear.calibration.data.generation import draw, generate_text, hard_wrapped
+from mxfp4_linear.calibration.data.sampling import Sampling
 from mxfp4_linear.calibration.data.tokens import Encoder
+from mxfp4_linear.calibration.job import no_progress
+from mxfp4_linear.calibration.ranks import ALONE, Ranks
 from mxfp4_linear.calibration.streamed import Calibration
-from mxfp4_linear.calibration.whole_models import with_best_model
-from mxfp4_linear.checkpoints.conversion_plan import ConversionPlan
 from mxfp4_linear.checkpoints.files.checkpoint import Checkpoint
 from mxfp4_linear.checkpoints.source import Source
 from mxfp4_linear.convert import convert
 from mxfp4_linear.errors import FallbackWarning
-from mxfp4_linear.recipe.recipe import Recipe
 from tests.checkpoints.helpers import SOURCE, logits, mxfp4_layers
 from tests.checkpoints.models import NO_HEAD_DIM, build_model, tiny_model
 
@@ -52,16 +54,18 @@ def test_written_text_is_sampled_from_the_model_in_chats_and_documents(source_wi
     ("widest", "has_experts", "expected"),
     [(1536, False, 8192), (1536, True, 16_384), (14_336, False, 57_344), (53_248, True, 131_072)],
 )
-def test_wide_layers_and_experts_get_more_text(widest, has_experts, expected, monkeypatch):
-    monkeypatch.setattr(
-        sampling, "generate_text", lambda _, tokens, *rest: [torch.zeros(1, tokens)]
-    )
-    encoder = Encoder.of(Checkpoint.open(SOURCE))
-    options = {"widest": widest, "has_experts": has_experts, "seed": 0, "progress": None}
-    (ids,) = sampling.calibration_sequences(
-        None, encoder, lambda write: write(None), tokens=None, **options
-    )
-    assert ids.numel() == expected
+def test_wide_layers_and_experts_get_more_text(widest, has_experts, expected):
+    assert Sampling(None, None, widest, has_experts, None, 0).tokens == expected
+
+
+def test_the_text_does_not_depend_on_who_generates_it(source_with_tokenizer):
+    encoder, model = Encoder.of(Checkpoint.open(source_with_tokenizer)), tiny_model("qwen2")
+
+    def text(ranks, rows):
+        found = generate_text(encoder, 150, 0, no_progress, model, ranks, rows, longest=32)
+        return [ids.tolist() for ids in found]
+
+    assert text(ALONE, 8) == text(Ranks(0, 2), 2) + text(Ranks(1, 2), 1)
 
 
 def test_some_documents_are_broken_into_lines(source_with_tokenizer):
@@ -74,38 +78,52 @@ def test_some_documents_are_broken_into_lines(source_with_tokenizer):
 
 def test_tokens_are_drawn_as_often_as_they_are_likely():
     chances = torch.tensor([0.0, 0.7, 0.0, 0.2, 0.1, 0.0])
-    drawn = draw(chances.log().expand(5000, -1), torch.Generator().manual_seed(0))
+    drawn = draw(
+        chances.log().expand(5000, -1), torch.rand(5000, 1, generator=torch.manual_seed(0))
+    )
     torch.testing.assert_close(drawn[:, 0].bincount(minlength=6) / 5000, chances, atol=0.02, rtol=0)
 
 
-@pytest.mark.parametrize(("failures", "way"), [(1, "RTN"), (2, "on the CPU")])
-def test_text_is_written_where_the_float_model_does_not_fit(failures, way):
-    tried = []
+def test_text_is_generated_by_the_largest_form_that_fits(monkeypatch):
+    source, tried = Source(Checkpoint.open(SOURCE)), []
 
-    def write(model):
-        tried.append(bool(mxfp4_layers(model)) and logits(model).isfinite().all().item())
-        if len(tried) <= failures:
-            raise torch.OutOfMemoryError
-        return "text"
+    def forms_tried(memory, failures=0):
+        def generate(model, ranks, rows):
+            tried.append(("rounded" if mxfp4_layers(model) else "float", rows))
+            if len(tried) <= failures:
+                raise torch.OutOfMemoryError
+            return [logits(model)]
 
-    plan = ConversionPlan(Source(Checkpoint.open(SOURCE)), Recipe.of("w4a8", (), None, False))
-    with pytest.warns(FallbackWarning) as said:
-        assert with_best_model(plan, torch.device("cpu"), write) == "text"
-    assert way in str(said[-1].message)
-    assert tried == [False, True, False][: failures + 1]
+        tried.clear()
+        monkeypatch.setattr(whole_models, "_memory", lambda *args: 0 if args[-1] else memory / 0.9)
+        monkeypatch.setattr(whole_models, "_generating_dtype", lambda *_: torch.bfloat16)
+        whole_models.generated_by_best_model(source, torch.device("cpu"), ALONE, generate, "--text")
+        return tried
+
+    in_float, rounded = (whole_models.bytes_to_generate(source, each) for each in (False, True))
+    assert forms_tried(1e12) == [("float", 128)]
+    assert forms_tried(in_float + 1) == [("float", 8)]
+    with pytest.warns(FallbackWarning, match="its RTN form"):
+        assert forms_tried(in_float - 1) == [("rounded", 8)]
+        assert forms_tried(1e12, failures=1) == [("float", 128), ("rounded", 128)]
+    with pytest.raises(MXFP4Error, match=r"does not fit memory.*give some with --text"):
+        forms_tried(rounded - 1)
+    assert not tried
 
 
 @pytest.mark.parametrize(
-    "stage", ["data.generation.draw", "methods.fisher._pass_back", "methods.gptq.fit"]
+    "stage", ["data.generation.draw", "backward._differentiate", "methods.gptq.fit"]
 )
 def test_an_interruption_leaves_nothing(stage, source_with_tokenizer, tmp_path, monkeypatch):
     def interrupt(*args):
         raise KeyboardInterrupt
 
+    threads = threading.active_count()
     monkeypatch.setattr(f"mxfp4_linear.calibration.{stage}", interrupt)
     with pytest.raises(KeyboardInterrupt):
         convert(source_with_tokenizer, tmp_path / "out", calibrator=Calibration(tokens=256))
     assert not list(tmp_path.iterdir())
+    assert threading.active_count() == threads
 
 
 def test_nothing_is_advised_that_would_refuse_the_model(cli, tmp_path):

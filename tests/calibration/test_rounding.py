@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -5,34 +7,64 @@ from hypothesis import strategies as st
 
 from mxfp4_linear import MXFP4Error, dequantize, quantize
 from mxfp4_linear.calibration.methods import gptq
+from mxfp4_linear.calibration.methods.products import fast_products
 from mxfp4_linear.calibration.methods.regression import Regression, token_shares
 from mxfp4_linear.calibration.methods.rounding import rounded_input
+from mxfp4_linear.checkpoints.reader import round_to_nearest
 from mxfp4_linear.format import rotate_blocks
-from mxfp4_linear.operation import SCHEMES, Operation
+from mxfp4_linear.operation import FP8, SCHEMES, W4A8, Operation
 
 
 def regression_of(weight, inputs, exact=None, shortfall=None):
-    regression = Regression(weight)
-    for rows in torch.arange(len(inputs)).chunk(4):
+    regression = Regression(weight, has_shortfall=shortfall is not None)
+    for part, rows in enumerate(torch.arange(len(inputs)).chunk(4)):
         wanted = inputs if exact is None else exact
-        shares = torch.ones(len(rows), 1)
-        regression.add(
-            inputs[rows], wanted[rows], shares, shortfall if shortfall is None else shortfall[rows]
-        )
+        lacking = None if shortfall is None else shortfall[rows]
+        regression.add(part % 2, inputs[rows], wanted[rows], torch.ones(len(rows), 1), lacking)
     return regression
 
 
-def test_gptq_halves_the_output_error_on_inputs_it_has_not_seen():
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("scheme", [W4A8, FP8], ids=str)
+def test_gptq_halves_the_output_error_on_inputs_it_has_not_seen(scheme, device):
     torch.manual_seed(0)
     mixing = torch.randn(96, 96) * 0.9 ** torch.arange(96)[:, None]
     seen, unseen = torch.randn(2, 2000, 96) @ mixing
-    weight = torch.randn(40, 96)
-    fit = gptq.fit(weight, seen.T @ seen + 0.1 * torch.diag(seen.square().sum(0)))
-    errors = [
-        (unseen @ (dequantize(*codes) - weight).T).norm() / (unseen @ weight.T).norm()
-        for codes in (fit[:2], quantize(weight))
-    ]
+    weight, hessian = torch.randn(40, 96), seen.T @ seen + 0.1 * torch.diag(seen.square().sum(0))
+    fit = gptq.fit(weight.to(device), hessian.to(device), Operation(scheme)).cpu()
+    errors = []
+    for codes, scales, *_ in (fit, round_to_nearest(weight, Operation(scheme))):
+        values = (
+            codes.view(torch.float8_e4m3fn).float() * scales
+            if scheme is FP8
+            else dequantize(codes, scales)
+        )
+        errors.append((unseen @ (values - weight).T).norm())
     assert errors[0] < errors[1] / 2
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("operation", [Operation(W4A8), Operation(W4A8, True), Operation(FP8)])
+def test_a_batch_is_rounded_as_each_alone(operation, device):
+    torch.manual_seed(0)
+    inputs = (torch.randn(3, 200, 96) @ torch.randn(3, 96, 96)).to(device)
+    weights = torch.randn(3, 40, 96).to(device)
+    problems = [regression_of(*pair).solve() for pair in zip(weights, inputs, strict=True)]
+    for problem, fit in zip(problems, gptq.fit_together(problems, operation), strict=True):
+        alone = gptq.fit(*problem, operation)
+        assert (fit.packed == alone.packed).float().mean() > 0.92
+        torch.testing.assert_close(fit.errors.sum(0), alone.errors.sum(0), rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("before", ["none", "ieee", "tf32"])
+def test_tensor_cores_are_allowed_only_for_a_while(before, request):
+    flags = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, flags, "fp32_precision", flags.fp32_precision))
+    flags.fp32_precision = before
+    with fast_products(torch.device("cuda")):
+        assert flags.fp32_precision == "tf32"
+    assert flags.fp32_precision == before
+    assert before == "tf32" or not flags.allow_tf32  # reading it fails if the two disagree
 
 
 @given(rank=st.integers(1, 3), exponent=st.integers(-100, 100), seed=st.integers(0, 99))

@@ -5,19 +5,24 @@ import random
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
 
 from mxfp4_linear.calibration.blocks import explaining
 from mxfp4_linear.calibration.data.records import Chat
 from mxfp4_linear.calibration.data.tokens import Encoder
+from mxfp4_linear.calibration.job import StageProgress
+from mxfp4_linear.calibration.ranks import ALONE, Ranks
+from mxfp4_linear.calibration.stream import map_leaves
 from mxfp4_linear.errors import MXFP4Error
 
-StageProgress = Callable[[int, int, str], None]  # done, total, and what is being done
-
-_ROWS_AT_ONCE = 64
+_USUAL_ROWS = 64
 _SHORTEST_SEQUENCE, _LONGEST_SEQUENCE = 256, 1024
 _CHAT_EVERY = 3  # the other sequences are documents, with no template
 _LINE_WIDTHS = (60, 80)
@@ -49,37 +54,37 @@ _OPENINGS = (
 # fmt: on
 
 
-def no_progress(done: int, total: int, stage: str) -> None:
-    """The `StageProgress` that shows nothing."""
-
-
 def generate_text(
     encoder: Encoder,
     tokens: int,
     seed: int | str,
     progress: StageProgress,
     model: Any,
+    ranks: Ranks = ALONE,
+    rows_at_once: int = 2 * _USUAL_ROWS,
     longest: int = _LONGEST_SEQUENCE,
 ) -> list[torch.Tensor]:
-    """Sample `tokens` tokens from the model's own distribution, as `[1, length]` sequences."""
+    """Sample `tokens` tokens from the model, and return this rank's `[1, length]` sequences.
+
+    Each has its own random numbers, so the text does not depend on who generates it.
+    """
     length = encoder.within_reach(
-        min(max(tokens // _ROWS_AT_ONCE, _SHORTEST_SEQUENCE), longest, tokens)
+        min(max(-(-tokens // _USUAL_ROWS), _SHORTEST_SEQUENCE), longest, tokens)
     )
-    chance = random.Random(seed)
-    prompts = _prompts(encoder, chance)
+    chance, count = random.Random(seed), -(-tokens // length)
     generator = torch.Generator().manual_seed(chance.getrandbits(63))
-    count = -(-tokens // length)
+    prompts = [p[: max(length // 2, 1)] for p in itertools.islice(_prompts(encoder, chance), count)]
+    chances, own = torch.rand(count, length, generator=generator), ranks.dealt(range(count))
     sequences: list[torch.Tensor] = []
-    for start in range(0, count, _ROWS_AT_ONCE):
-        width = min(count - start, _ROWS_AT_ONCE)
-        rows = [next(prompts)[: max(length // 2, 1)] for _ in range(width)]
 
-        def report(position: int, done: int = start * length, width: int = width) -> None:
-            progress(done + width * position, count * length, "Generating text")
+    def report(rows: int, position: int) -> None:
+        progress(len(sequences) * length + rows * position, len(own) * length, "Generating text")
 
-        sequences += _sample(model, _Sampler(rows, generator, report), length).split(1)
-    sequences[-1] = sequences[-1][:, : tokens - (count - 1) * length]
-    return [ids for ids in sequences if ids.numel() > 1]
+    for batch in torch.tensor(own).chunk(-(-len(own) // rows_at_once)) if own else ():
+        sampler = _Sampler([prompts[n] for n in batch], chances[batch], partial(report, len(batch)))
+        sequences += _sample(model, sampler, length).split(1)
+    kept = (ids[:, : tokens - n * length].clone() for n, ids in zip(own, sequences, strict=True))
+    return [ids for ids in kept if ids.numel() > 1]
 
 
 def hard_wrapped(sequences: list[torch.Tensor], encoder: Encoder) -> list[torch.Tensor]:
@@ -100,12 +105,12 @@ def hard_wrapped(sequences: list[torch.Tensor], encoder: Encoder) -> list[torch.
     return result
 
 
-def draw(scores: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Sample `[T, 1]` tokens. Unlike `multinomial`, this takes one random number for each."""
+def draw(scores: torch.Tensor, chances: torch.Tensor) -> torch.Tensor:
+    """Sample `[T, 1]` tokens, from a number between 0 and 1 for each."""
     sums = scores.softmax(-1).cumsum(-1)
     if not sums[:, -1].isfinite().all():
         raise MXFP4Error("the model gave NaN or Inf; run `mxfp4-linear inspect` on it")
-    draws = torch.rand(len(sums), 1, generator=generator).to(sums.device) * sums[:, -1:]
+    draws = chances.to(sums.device) * sums[:, -1:]
     return torch.searchsorted(sums, draws).clamp_(max=sums.shape[1] - 1)
 
 
@@ -130,26 +135,40 @@ class _Sampler(transformers.LogitsProcessor):
     """Picks each next token: a row's prompt while it lasts, so that no row needs padding."""
 
     def __init__(
-        self, prompts: list[list[int]], generator: torch.Generator, report: Callable[[int], None]
+        self, prompts: list[list[int]], chances: torch.Tensor, report: Callable[[int], None]
     ) -> None:
-        self.prompts, self.generator, self.report = prompts, generator, report
+        self.prompts, self.chances, self.report = prompts, chances, report
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> Any:
         position = input_ids.shape[1]
-        chosen = draw(scores, self.generator)
+        chosen = draw(scores, self.chances[:, position, None])
         for row, prompt in enumerate(self.prompts):
             if position < len(prompt):
                 chosen[row] = prompt[position]
         self.report(position + 1)
-        return torch.zeros_like(scores).scatter_(1, chosen, 1.0)
+        return scores.zero_().scatter_(1, chosen, 1.0)
+
+
+class _Float32Attention(TorchFunctionMode):
+    """For one token, a CPU's fused attention takes seven times as long in 16 bits."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not scaled_dot_product_attention or not args:
+            return func(*args, **(kwargs or {}))
+        wide = map_leaves(lambda t: t.float() if t.is_floating_point() else t, (args, kwargs or {}))
+        return func(*wide[0], **wide[1]).to(args[0].dtype)
 
 
 def _sample(model: Any, sampler: _Sampler, length: int) -> torch.Tensor:
     first = torch.tensor([prompt[:1] for prompt in sampler.prompts], device=model.device)
     # The model's own settings would narrow the text, and end it early.
     settings, model.generation_config = model.generation_config, transformers.GenerationConfig()
+    is_slow = model.device.type == "cpu" and model.dtype != torch.float32
     try:
-        with explaining("the model cannot write text"):
+        with (
+            explaining("the model cannot write text"),
+            _Float32Attention() if is_slow else nullcontext(),
+        ):
             return model.generate(
                 input_ids=first,
                 attention_mask=torch.ones_like(first),

@@ -24,6 +24,7 @@ from mxfp4_linear.model.loader.loading import model_config
 
 _MAX_SCANNED, _MAX_DOWNLOADED = 1 << 30, 1 << 27  # characters, from which passages are drawn
 _MAX_CHARACTERS_PER_TOKEN = 64  # on average over all the text that is used
+_STARTS = ("decoder_start", "bos", "pad")
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 
 logger = logging.getLogger(__name__)
@@ -33,6 +34,11 @@ class Encoder:
     def __init__(self, config: Any, load_tokenizer: Callable[[], Any], no_tokenizer: str) -> None:
         """`load_tokenizer` returns None if there is none, and then text gets `no_tokenizer`."""
         self.config = config.get_text_config()
+        self.is_encoder_decoder = bool(getattr(config, "is_encoder_decoder", False))
+        starts = (
+            getattr(c, f"{name}_token_id", None) for name in _STARTS for c in (config, self.config)
+        )
+        self.decoder_start = next((token for token in starts if isinstance(token, int)), 0)
         self._load_tokenizer, self._no_tokenizer = load_tokenizer, no_tokenizer
         self.dropped_padding = False
 
@@ -52,8 +58,17 @@ class Encoder:
 
     @property
     def opening(self) -> list[int]:
-        first = self._required_tokenizer()("a")["input_ids"][:1]
-        return first if first == [self._required_tokenizer().bos_token_id] else []
+        return self._special(slice(1), ("bos", "cls"))
+
+    @property
+    def closing(self) -> list[int]:
+        return self._special(slice(-1, None), ("eos", "sep"))
+
+    def _special(self, place: slice, kinds: tuple[str, ...]) -> list[int]:
+        """The token that the tokenizer adds at that end of any text, if it does."""
+        tokenizer = self._required_tokenizer()
+        ids = [getattr(tokenizer, f"{kind}_token_id", None) for kind in kinds]
+        return [token for token in tokenizer("a")["input_ids"][place] if token in ids]
 
     def within_reach(self, length: int) -> int:
         positions = getattr(self.config, "max_position_embeddings", None) or 0
@@ -111,13 +126,15 @@ class Encoder:
 
 def _stored_tokenizer(checkpoint: Checkpoint, config: Any) -> Any | None:
     folder, files = checkpoint.folder, checkpoint.side_files()
+    if checkpoint.trusts_code:
+        files = checkpoint.sort_other_files()[0]
     if not any(path.match(pattern) for path in files for pattern in _TOKENIZER_FILES):
         return None
     with tempfile.TemporaryDirectory() as copy:  # cleaned of byte-order marks
         copy_side_files(files, folder, Path(copy))
         try:
             return transformers.AutoTokenizer.from_pretrained(
-                copy, config=config, trust_remote_code=False
+                copy, config=config, trust_remote_code=checkpoint.trusts_code
             )
         except Exception as error:  # the tokenizers library raises bare Exceptions
             cause = str(error).strip().partition("\n")[0]

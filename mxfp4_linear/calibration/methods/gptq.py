@@ -5,22 +5,27 @@ to those that remain. Two steps are added. A block's scale is chosen when its tu
 both plausible scales, and further passes revisit each block with all the others known.
 
 Where the cost of errors in the outputs is known, error is handed on between outputs too, as in YAQA
-(Tseng et al., 2025).
+(Tseng et al., 2025). An FP8 layer loses so little that the first pass is enough.
 """
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from mxfp4_linear.calibration.methods.replay import replayed
+from mxfp4_linear.calibration.methods.products import add_product_, operand, product
+from mxfp4_linear.calibration.methods.replay import Step, replayed
 from mxfp4_linear.calibration.methods.rounding import (
     CODES,
     power_of_two_below,
     rotated,
     to_nearest_code_,
+    to_nearest_float8_,
 )
+from mxfp4_linear.calibration.ranks import ALONE, Ranks
 from mxfp4_linear.errors import MXFP4Error
-from mxfp4_linear.format import BLOCK_SIZE, quantize
+from mxfp4_linear.format import BLOCK_SIZE, FLOAT8_MAX, SMALLEST_TOKEN_TOP, quantize
+from mxfp4_linear.operation import FP8, W4A16, Operation
 
 # Shares of the mean diagonal, tried in turn until the Hessian can be factorized.
 _DAMPINGS = (1e-4, 1e-2, 1.0)
@@ -28,12 +33,19 @@ _DAMPINGS = (1e-4, 1e-2, 1.0)
 _TOP_UNDER_LARGER_SCALE = 5.0
 _REVISITS, _CHANGES_IN_A_VISIT = 3, 2  # together they take about 7% off the squared error
 _OUTPUT_GROUPS = 8  # three times as many gain 2%, in twice the time
+_MOST_BY_TABLE = 192
+_PLAIN = Operation(W4A16)
 
 
 class Fit(NamedTuple):
+    """Codes and scales, as in `LayerTensors`."""
+
     packed: torch.Tensor
     scales: torch.Tensor
     errors: torch.Tensor  # `[N, 2]`: each output's squared rounding error, and its own square
+
+    def cpu(self) -> "Fit":
+        return Fit(*(tensor.cpu() for tensor in self))
 
 
 class OutputCosts(NamedTuple):
@@ -43,113 +55,195 @@ class OutputCosts(NamedTuple):
     shared: torch.Tensor  # `[N, rank]`
 
 
+Problem = tuple[torch.Tensor, torch.Tensor]  # a float32 `[N, K]` weight, and its inputs' `x x^T`
+
+
 def fit(
     weight: torch.Tensor,
     hessian: torch.Tensor,
-    rotate: bool = False,
+    operation: Operation = _PLAIN,
     costs: OutputCosts | None = None,
+    ranks: Ranks = ALONE,
 ) -> Fit:
-    """Round a float32 `[N, K]` weight, given the sum of `x x^T` over its inputs."""
+    """Round one weight. The ranks deal out its outputs, and each gets the whole result."""
+    return fit_together([(weight, hessian)], operation, costs, ranks)[0]
+
+
+@torch.inference_mode()  # its many small steps are quicker so
+def fit_together(
+    problems: Sequence[Problem],
+    operation: Operation = _PLAIN,
+    costs: OutputCosts | None = None,
+    ranks: Ranks = ALONE,
+) -> list[Fit]:
+    """Round weights of one shape in the steps that one would take. `costs` is for one alone."""
+    prepared = [_prepared(*problem, operation.rotate, ranks) for problem in problems]
+    orders, columns, hessians, factors = map(_stacked, zip(*prepared, strict=True))
+    del prepared
+    rounding = _Rounding(hessians, factors, ranks)
+    if operation.scheme is FP8:
+        codes, scales = rounding.to_float8(columns)
+        rounded = codes * scales
+    else:
+        rounded = rounding(columns) if costs is None else _by_output_group(rounding, columns, costs)
+    errors = [
+        (product(rounding.hessians, each) * each).sum(1) for each in (rounded - columns, columns)
+    ]
+    fits = []
+    for index, error in enumerate(torch.stack(errors, dim=-1)):  # all is on its grid by now
+        back = orders[index].argsort()
+        if operation.scheme is FP8:
+            values = codes[index, back].T.contiguous().to(torch.float8_e4m3fn)
+            fits.append(Fit(values.view(torch.uint8), scales[index, 0, :, None], error))
+        else:
+            fits.append(Fit(*quantize(rounded[index, back].T), error))
+    return fits
+
+
+def _prepared(
+    weight: torch.Tensor, hessian: torch.Tensor, rotate: bool, ranks: Ranks
+) -> tuple[torch.Tensor, ...]:
+    """The order of the columns, and in it the columns, the Hessian and its factor."""
     if rotate:
         weight, hessian = rotated(weight), rotated(rotated(hessian).T)
-    order = _act_order(hessian.diagonal())
-    rounding = _Rounding(hessian[order][:, order])
-    columns = weight.T[order].contiguous()
-    rounded = rounding(columns) if costs is None else _by_output_group(rounding, columns, costs)
-    errors = [(rounding.hessian @ each * each).sum(0) for each in (rounded - columns, columns)]
-    # Each block is on an MXFP4 grid by now, so this only packs it.
-    return Fit(*quantize(rounded[order.argsort()].T), torch.stack(errors, dim=1))
+    order = ranks.copy_(_act_order(hessian.diagonal()))  # a last bit could change it
+    return order, weight.T[order].contiguous(), *_factorize(hessian[order][:, order])
+
+
+def _stacked(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    return tensors[0][None] if len(tensors) == 1 else torch.stack(list(tensors))
 
 
 class _Rounding:
-    """Rounds the `[K, N]` columns of any outputs that share a Hessian."""
+    """Rounds `[E, K, N]` columns: of any outputs of `E` layers, each with its own Hessian."""
 
-    def __init__(self, hessian: torch.Tensor) -> None:
-        self.hessian, factor = _factorize(hessian)
-        self.cost = factor.diagonal() ** -2  # of a unit of error, once later columns make up for it
-        self.handed_on = (factor / factor.diagonal()[:, None]).triu_(1)
-        self.codes = hessian.new_tensor(CODES)
+    def __init__(self, hessians: torch.Tensor, factors: torch.Tensor, ranks: Ranks) -> None:
+        self.hessians, self.ranks = operand(hessians), ranks
+        diagonals = factors.diagonal(dim1=1, dim2=2).clone()
+        self.cost = diagonals**-2  # of a unit of error, once later columns make up for it
+        self.handed_on = factors.div_(diagonals[..., None]).triu_(1)
+        self.codes = hessians.new_tensor(CODES)
 
     def __call__(self, columns: torch.Tensor) -> torch.Tensor:
-        rounded, scales = self._sweep(columns.clone())
+        return self._dealt(self._to_mxfp4, columns)
+
+    def to_float8(self, columns: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return E4M3 values as floats, and `[E, 1, N]` scales."""
+        tops = columns.abs().amax(1, keepdim=True).clamp_(min=SMALLEST_TOKEN_TOP)
+        scales = self.ranks.copy_(tops / FLOAT8_MAX)
+        return self._dealt(lambda own: self._sweep(own, _round_float8)[0], columns / scales), scales
+
+    def _dealt(
+        self, rounded: Callable[[torch.Tensor], torch.Tensor], columns: torch.Tensor
+    ) -> torch.Tensor:
+        own, result = self.ranks.share(columns.shape[-1]), columns.new_zeros(columns.shape)
+        if own.start < own.stop:
+            result[..., own] = rounded(columns[..., own].contiguous())
+        return self.ranks.add_(result)
+
+    def _to_mxfp4(self, exact: torch.Tensor) -> torch.Tensor:
+        rounded, scales = self._sweep(exact.clone(), _round_block)
         for _ in range(_REVISITS):
-            self._revisit(rounded, scales, columns)
+            self._revisit(rounded, scales, exact)
         return rounded
 
-    def _sweep(self, columns: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Round the columns in order, consuming them. Also returns `[K/32, N]` scales."""
-        k, n = columns.shape
-        rounded, scales = torch.empty_like(columns), columns.new_empty(k // BLOCK_SIZE, n)
+    def _sweep(self, columns: torch.Tensor, round_block: Step) -> tuple[torch.Tensor, torch.Tensor]:
+        """Round the columns in order, consuming them. Also returns `[K/32, E, 1, N]` scales."""
+        count, k, n = columns.shape
+        rounded, scales = torch.empty_like(columns), columns.new_empty(k // BLOCK_SIZE, count, 1, n)
         for index in range(len(scales)):
             block, later = _block(index), slice((index + 1) * BLOCK_SIZE, k)
-            rounded[block], scales[index], errors = _round_block(
-                columns[block], self.handed_on[block, block], self.cost[block], self.codes
+            rounded[:, block], scales[index], errors = round_block(
+                columns[:, block], self.handed_on[:, block, block], self.cost[:, block], self.codes
             )
-            columns[later].addmm_(self.handed_on[block, later].T, errors, alpha=-1)
+            if later.start < k:
+                columns[:, later].baddbmm_(self.handed_on[:, block, later].mT, errors, alpha=-1)
         return rounded, scales
 
     def _revisit(self, rounded: torch.Tensor, scales: torch.Tensor, exact: torch.Tensor) -> None:
         """Change the codes that gain most in each block, given the rest. The loss can only fall."""
-        errors = exact - rounded
+        errors = operand(exact - rounded)
         for index, scale in enumerate(scales):
             block = _block(index)
-            pull, within = self.hessian[block] @ errors, self.hessian[block, block]
-            (rounded[block],) = _improve_block(rounded[block], scale, pull, within)
-            errors[block] = exact[block] - rounded[block]
+            rows = self.hessians[:, block]
+            pull, within = product(rows, errors), rows[..., block].float()
+            (improved,) = _improve_block(rounded[:, block], scale, pull, within)
+            rounded[:, block], errors[:, block] = improved, exact[:, block] - improved
 
 
 @replayed
 def _round_block(
     columns: torch.Tensor, handed_on: torch.Tensor, cost: torch.Tensor, table: torch.Tensor
 ) -> tuple[torch.Tensor, ...]:
-    """Return `[32, N]` rounded columns, their scales, and the errors to hand on."""
-    n, midpoints = columns.shape[1], (table[1:] + table[:-1]) / 2
-    needed = columns.abs().amax(0) / _TOP_UNDER_LARGER_SCALE
+    """Return `[E, 32, N]` rounded columns, their scales, and the errors to hand on."""
+    count, midpoints = len(columns), (table[1:] + table[:-1]) / 2
+    needed = columns.abs().amax(1, keepdim=True) / _TOP_UNDER_LARGER_SCALE
     larger = power_of_two_below(needed.clamp_(2.0**-120, 2.0**120)) * 2
-    trial_scales = torch.cat((larger, larger / 2))
-    aims = columns.repeat(1, 2).div_(trial_scales)
+    trials = torch.cat((columns / larger, columns / (larger / 2)), dim=-1)
+    aims = trials.transpose(0, 1).contiguous()
     codes = torch.empty_like(aims)
-    # Launches are most of this loop's time on a GPU, and a table takes the fewest.
-    for aim, code, shares in zip(aims, codes, handed_on, strict=True):
-        torch.index_select(table, 0, torch.bucketize(aim, midpoints), out=code)
-        aims.addr_(shares, code - aim)
-    errors = aims - codes
-    larger_loss, smaller_loss = (cost @ errors.square()).chunk(2)
-    best = torch.arange(n, device=columns.device) + n * (smaller_loss < 4 * larger_loss)
-    scale = trial_scales[best]
-    return codes.index_select(1, best) * scale, scale, errors.index_select(1, best).mul_(scale)
+    # A table takes the fewest steps, which count most on a GPU, but takes long for each value.
+    by_table = columns.is_cuda or count * columns.shape[2] <= _MOST_BY_TABLE
+    by_column = handed_on.permute(1, 2, 0)[..., None]
+    for aim, code, shares in zip(aims.flatten(1), codes.flatten(1), by_column, strict=True):
+        if by_table:
+            torch.index_select(table, 0, torch.bucketize(aim, midpoints), out=code)
+        else:
+            to_nearest_code_(code.copy_(aim))
+        aims.addcmul_(shares, (code - aim).view(count, -1))
+    errors = (aims - codes).transpose(0, 1)
+    larger_loss, smaller_loss = (cost[:, None] @ errors.square()).chunk(2, dim=-1)
+    keeps_larger = smaller_loss >= 4 * larger_loss
+    scale = torch.where(keeps_larger, larger, larger / 2)
+    pairs = (each.chunk(2, dim=-1) for each in (codes.transpose(0, 1), errors))
+    codes, errors = (torch.where(keeps_larger, first, second) for first, second in pairs)
+    return codes.mul_(scale), scale, errors.mul_(scale).contiguous()
+
+
+@replayed
+def _round_float8(
+    columns: torch.Tensor, handed_on: torch.Tensor, *_: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """As `_round_block`, for columns that are scaled already."""
+    aims, codes = columns.clone(), columns.new_empty(columns.shape)
+    for aim, code, shares in zip(*(t.unbind(1) for t in (aims, codes, handed_on)), strict=True):
+        aims.addcmul_(shares[..., None], (to_nearest_float8_(code.copy_(aim)) - aim)[:, None])
+    return codes, torch.ones_like(codes[:, :1]), aims - codes
 
 
 @replayed
 def _improve_block(
     rounded: torch.Tensor, scale: torch.Tensor, pull: torch.Tensor, within: torch.Tensor
 ) -> tuple[torch.Tensor, ...]:
-    codes, pull, energy = rounded / scale, pull / scale, within.diagonal()[:, None]
+    codes, pull, energy = rounded / scale, pull / scale, within.diagonal(dim1=1, dim2=2)[..., None]
     for _ in range(_CHANGES_IN_A_VISIT):
         steps = to_nearest_code_(codes.addcdiv(pull, energy)).sub_(codes)
         gains = pull.addcmul(steps, energy, value=-0.5).mul_(steps)
-        best = gains.max(0, keepdim=True).indices
-        steps = torch.zeros_like(steps).scatter_(0, best, steps.gather(0, best))
+        best = gains.max(1, keepdim=True).indices
+        steps = torch.zeros_like(steps).scatter_(1, best, steps.gather(1, best))
         codes += steps
-        pull.addmm_(within, steps, alpha=-1)
+        pull.baddbmm_(within, steps, alpha=-1)
     return (codes * scale,)
 
 
 def _by_output_group(
-    rounding: _Rounding, columns: torch.Tensor, costs: OutputCosts
+    rounding: _Rounding, stacked: torch.Tensor, costs: OutputCosts
 ) -> torch.Tensor:
     """Round the costliest outputs first, and aim those that remain so as to cancel their error."""
-    own, shared = costs
+    (own, shared), (columns,) = costs, stacked
     rounded, left = torch.empty_like(columns), columns.new_zeros(len(columns), shared.shape[1])
-    remaining = (shared.T @ shared).double() + torch.eye(shared.shape[1], device=shared.device)
-    importance = own * columns.square().sum(0).sqrt()
-    for group in importance.argsort(descending=True, stable=True).chunk(_OUTPUT_GROUPS):
-        directions, exact = shared[group], columns.index_select(1, group)
-        response = torch.linalg.solve(remaining, directions.T.double()).float()
-        rounded[:, group] = found = rounding(exact - left @ response / own[group])
-        left.addmm_((found - exact) * own[group], directions)
-        remaining -= directions.T @ directions
-    return rounded
+    importance = rounding.ranks.copy_(own * columns.square().sum(0).sqrt())
+    groups = importance.argsort(descending=True, stable=True).chunk(_OUTPUT_GROUPS)
+    remaining, responses = torch.eye(shared.shape[1], device=shared.device), []
+    for group in reversed(groups):  # so that each group's sum is over itself and those after it
+        remaining.addmm_(shared[group].T, shared[group])
+        responses.append(torch.cholesky_solve(shared[group].T, torch.linalg.cholesky(remaining)))
+    for group in groups:
+        exact = columns.index_select(1, group)
+        aims = exact - product(left, responses.pop()) / own[group]
+        rounded[:, group] = found = rounding(aims[None])[0]
+        add_product_(left, (found - exact) * own[group], shared[group])
+    return rounded[None]
 
 
 def _block(index: int) -> slice:

@@ -6,6 +6,8 @@ earlier layers and of its own rounded inputs.
 
 import torch
 
+from mxfp4_linear.calibration.methods.products import add_product_, operand, product
+from mxfp4_linear.calibration.ranks import ALONE, Ranks
 from mxfp4_linear.errors import MXFP4Error
 
 # A token counts for at most this many times the median's length. A sequence's first token can be
@@ -23,57 +25,66 @@ _RIDGES = (0.0, 2.0)  # further shares, for the correction alone
 class Regression:
     """The sums of a linear fit, for a float32 `[N, K]` weight."""
 
-    def __init__(self, weight: torch.Tensor) -> None:
-        self.weight = weight
-        self.hessian = weight.new_zeros(weight.shape[1], weight.shape[1])
+    def __init__(self, weight: torch.Tensor, has_shortfall: bool = False) -> None:
+        n, k = weight.shape
+        self.weight, self.tokens, self._has_shortfall = weight, 0, has_shortfall
+        self.hessian = weight.new_zeros(k, k)
         self._cross = torch.zeros_like(self.hessian)  # of our inputs and the exact ones
-        self.tokens = 0
         # Two sums over separate sequences, since what they agree on will hold for other text.
-        self._sums: list[torch.Tensor] = []
-        self._is_drift, self._added = False, 0
+        # Most layers without a shortfall are tall, so their weight is multiplied in last.
+        self._sums = weight.new_zeros(2, n if has_shortfall else k, k)
 
     def add(
         self,
+        half: int,
         inputs: torch.Tensor,
         exact: torch.Tensor,
         shares: torch.Tensor,
         shortfall: torch.Tensor | None = None,
     ) -> None:
-        """Take `[T, K]` inputs, the float model's, and how much each token counts, as `[T, 1]`.
+        """Take `[..., K]` inputs, the float model's, and how much each token counts, as `[..., 1]`.
 
         `shortfall` is what the outputs should make up for, beyond those of the exact inputs.
         """
-        inputs, exact = inputs * shares, exact * shares
-        missing = exact - inputs
-        self.hessian.addmm_(inputs.T, inputs)
+        inputs, exact = ((each * shares).flatten(0, -2) for each in (inputs, exact))
+        missing, inputs, exact = map(operand, (exact - inputs, inputs, exact))
+        add_product_(self.hessian, inputs.T, inputs)
         # The exact inputs serve as instruments. By least squares, a layer would shrink its outputs
         # to damp their noise, which lowers the squared error but raises the KL.
-        self._cross.addmm_(inputs.T, exact)
+        add_product_(self._cross, inputs.T, exact)
         self.tokens += len(inputs)
-        self._is_drift = shortfall is None  # most such layers are tall, so the weight comes last
         if shortfall is not None:
-            missing = (shortfall * shares).addmm_(missing, self.weight.T)
-        if len(self._sums) < 2:
-            self._sums.append(missing.T @ exact)
-        else:
-            self._sums[self._added % 2].addmm_(missing.T, exact)
-        self._added += 1
+            missing = add_product_((shortfall * shares).flatten(0, -2), missing, self.weight.T)
+        add_product_(self._sums[half], missing.T, exact)
 
-    def solve(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the weight that is to be rounded, and the Hessian to round it by."""
-        if not all(each.isfinite().all() for each in (self.hessian, *self._sums)):
+    def add_other_ranks(self, ranks: Ranks) -> None:
+        for sums in (self.hessian, self._cross, self._sums):
+            ranks.add_(sums)
+        self.tokens = sum(ranks.each(self.tokens))
+
+    def solve(self, ranks: Ranks = ALONE) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the weight that is to be rounded, and the Hessian to round it by.
+
+        This uses up the sums. The ranks deal out the ridges.
+        """
+        hessian, cross, sums = self.hessian, self._cross, self._sums
+        del self.hessian, self._cross, self._sums
+        if not all(each.isfinite().all() for each in (hessian, sums)):
             raise MXFP4Error("its inputs on the text are not finite; inspect the source")
-        energy = self.hessian.diagonal()
+        energy = hessian.diagonal()
         floor = energy + energy.median() + _MIN_ENERGY * energy.mean()
-        scarcity = len(energy) / max(self.tokens, len(energy))
-        damping = (_DAMPING + scarcity) * floor
-        hessian = self.hessian + torch.diag(damping + _ROUNDING_DAMPING * floor)
-        if len(self._sums) < 2 or not any(each.any() for each in self._sums):
+        damping = (_DAMPING + len(energy) / max(self.tokens, len(energy))) * floor
+        energy += damping + _ROUNDING_DAMPING * floor
+        if not all(each.any() for each in sums):
             return self.weight, hessian
-        first, second = (self.weight @ each if self._is_drift else each for each in self._sums)
-        cross = self._cross + torch.diag(damping)
-        moves = (_move(first, second, cross, ridge * floor) for ridge in _RIDGES)
-        return self.weight + max(moves, key=lambda found: found[0])[1], hessian
+        first, second = (
+            each if self._has_shortfall else product(self.weight, each) for each in sums
+        )
+        cross.diagonal().add_(damping)
+        moves = (_move(first, second, cross, ridge * floor) for ridge in ranks.dealt(_RIDGES))
+        gain, move = max(moves, key=lambda found: found[0], default=(-1.0, torch.empty_like(first)))
+        gains = ranks.each(gain)
+        return self.weight + ranks.copy_(move.contiguous(), gains.index(max(gains))), hessian
 
 
 def _move(
@@ -84,8 +95,13 @@ def _move(
     With `m = m1 + m2` from the two halves and `C` for `cross`, that is `4 (m1 C m2) / (m C m)`.
     Most of the error of earlier layers is noise to this one, and would overfit without it.
     """
-    inverse = torch.linalg.inv_ex(cross + torch.diag(ridge)).inverse
-    moves = [half @ inverse for half in (first, second)]
+    ridged = cross.clone()
+    ridged.diagonal().add_(ridge)
+    halves = torch.cat((first, second))
+    if len(halves) < len(ridged):
+        moves = torch.linalg.solve_ex(ridged, halves, left=False).result.chunk(2)
+    else:
+        moves = product(halves, torch.linalg.inv_ex(ridged).inverse).chunk(2)
     move, agreed = moves[0] + moves[1], 4 * (moves[0] * second).sum()
     size = (move * (first + second - move * ridge)).sum()  # under `cross`
     share = (agreed / size.clamp(min=0)).nan_to_num(0.0, 0.0, 0.0).clamp(min=0)
@@ -93,10 +109,10 @@ def _move(
 
 
 def token_shares(rows: torch.Tensor, first: float = 1.0) -> torch.Tensor:
-    """How much each of a sequence's `[T, K]` rows counts. The first may count for more."""
-    lengths = rows.norm(dim=1, keepdim=True)
-    usual = lengths.where(lengths > 0, torch.nan).nanmedian()
+    """How much each of sequences' `[..., T, K]` rows counts. The first may count for more."""
+    lengths = rows.norm(dim=-1, keepdim=True)
+    usual = lengths.where(lengths > 0, torch.nan).nanquantile(0.5, -2, True, interpolation="lower")
     shares = (_MAX_TOKEN_NORM * usual / lengths).nan_to_num_(1.0, 1.0)
-    shares[:1].clamp_(max=first)
-    shares[1:].clamp_(max=1)
+    shares[..., :1, :].clamp_(max=first)
+    shares[..., 1:, :].clamp_(max=1)
     return shares

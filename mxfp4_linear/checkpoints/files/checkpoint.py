@@ -55,6 +55,7 @@ class Checkpoint:
     metadata: dict[str, str]
     descriptions: list[FileVersion] = field(default_factory=list)  # the config and the index
     hub_model: HubModel | None = None
+    trusts_code: bool = False  # the user lets its own code run
 
     @classmethod
     def open(

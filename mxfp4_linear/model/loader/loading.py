@@ -1,8 +1,9 @@
-"""`load_model`: an MXFP4 checkpoint as a Transformers model. No code of the checkpoint is run."""
+"""`load_model`: an MXFP4 checkpoint as a Transformers model, with no code of its own."""
 
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 import transformers
 from safetensors import safe_open
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import is_accelerate_available
 
 from mxfp4_linear.checkpoints.files.checkpoint import CONFIG_FILE, Checkpoint, Location, read_json
@@ -66,21 +68,25 @@ def load_model(
     stored = QuantizedCheckpoint.require(opened)
     config = StoredConfig(opened.quantization_config)
     config.scheme = scheme or config.scheme
-
-    def defer(skeleton: Skeleton) -> None:
-        if unplaced := [
-            name
-            for name in defer_quantized(skeleton, stored, scheme)
-            if not (is_draft(name, opened.text_config) or default_skip_reason(name, BLOCK_SIZE))
-        ]:
-            raise MXFP4Error(f"the model in {CONFIG_FILE} has no place for {summarize(unplaced)}")
-
+    defer = partial(defer_checkpoint, stored=stored, scheme=scheme)
     asked = options.pop("torch_dtype", dtype)
     named: dict[Any, Any] = {str(each).removeprefix("torch."): each for each in FLOAT_DTYPES}
     chosen = None if asked == "auto" else named.get(asked, asked)  # as `from_pretrained` takes it
     model = build_model(opened, device, chosen, defer, **options)
     model.config.quantization_config = model.hf_quantizer.quantization_config = config
     return model
+
+
+def defer_checkpoint(
+    skeleton: Skeleton, stored: QuantizedCheckpoint, scheme: str | None = None
+) -> None:
+    config = stored.checkpoint.text_config
+    if unplaced := [
+        name
+        for name in defer_quantized(skeleton, stored, scheme)
+        if not (is_draft(name, config) or default_skip_reason(name, BLOCK_SIZE))
+    ]:
+        raise MXFP4Error(f"the model in {CONFIG_FILE} has no place for {summarize(unplaced)}")
 
 
 def build_model(
@@ -97,7 +103,7 @@ def build_model(
     device = device if device == "auto" or is_empty else working_device(device)
     # A device map needs Accelerate. Without it, the model loads on the CPU and then moves.
     is_mapped = device == "auto" or (str(device) != "cpu" and is_accelerate_available())
-    config = model_config(checkpoint)
+    config, kind = model_config(checkpoint), model_class(checkpoint)
     for name in [name for name in options if name in vars(config)]:
         setattr(config, name, options.pop(name))  # given a config, `from_pretrained` would not
     options = {"use_kernels": False, "device_map": device if is_mapped else None} | options
@@ -120,7 +126,7 @@ def build_model(
             for name, t in checkpoint.tensors.items()
         }
         try:
-            model, outcome = _model_class(config).from_pretrained(
+            model, outcome = kind.from_pretrained(
                 None,
                 config=config,
                 state_dict=state,
@@ -146,13 +152,17 @@ def build_model(
 def model_config(checkpoint: Checkpoint) -> Any:
     with naming(str(checkpoint.folder / CONFIG_FILE)), tempfile.TemporaryDirectory() as folder:
         model_type = checkpoint.config.get("model_type")
-        if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
+        own = _own_class(checkpoint, "AutoConfig")
+        if not (own or (isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING)):
             raise MXFP4Error(
                 f"Transformers {transformers.__version__} has no model_type {model_type!r}, and a "
-                "checkpoint's own code is never run; upgrade Transformers, or use an engine"
+                "checkpoint's own code is never run unasked; upgrade Transformers, use an engine, "
+                "or give `convert` and `eval` --trust-remote-code"
             )
         write_json(Path(folder, CONFIG_FILE), _plain_config(checkpoint.config))
         try:
+            if own:
+                return own.from_pretrained(folder)
             return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # each model checks its config with errors of its own
             raise MXFP4Error(f"Transformers rejects it: {' '.join(str(error).split())}") from error
@@ -164,18 +174,30 @@ def float_tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
         return {}
     config = model_config(checkpoint)
     with torch.device("meta"):
-        model = _model_class(config)(config)
+        model = _named_class(config)(config)
     return revert_weight_conversion(model, model.state_dict())
 
 
-def check_causal(checkpoint: Checkpoint) -> None:
+def model_class(checkpoint: Checkpoint) -> Any:
     config = model_config(checkpoint)
     with naming(str(checkpoint.folder)):
-        model_class = _model_class(config)
-        if config.is_encoder_decoder or not model_class.can_generate():
-            raise MXFP4Error(
-                f"{model_class.__name__} is not a causal language model, as this needs"
-            )
+        return _own_class(checkpoint, "AutoModel") or _named_class(config)
+
+
+def _own_class(checkpoint: Checkpoint, kind: str) -> Any:
+    """Run the checkpoint's code, if the user trusts it and its `auto_map` has such a class."""
+    stated = checkpoint.config.get("auto_map") if checkpoint.trusts_code else None
+    entries = stated.items() if isinstance(stated, dict) else ()
+    found = {key: str(value) for key, value in entries if key.startswith(kind)}
+    if not found:
+        return None
+    names = checkpoint.config.get("architectures") or ()
+    key = max(found, key=lambda key: (found[key].rpartition(".")[2] in names, "LM" in key))
+    checkpoint.sort_other_files()  # fetches the code
+    try:
+        return get_class_from_dynamic_module(found[key], checkpoint.folder)
+    except Exception as error:  # it may raise anything
+        raise MXFP4Error(f"its own code, {found[key]}, does not load: {error!r}") from error
 
 
 def _plain_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -186,7 +208,7 @@ def _plain_config(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _model_class(config: Any) -> Any:
+def _named_class(config: Any) -> Any:
     for name in config.architectures if isinstance(config.architectures, list) else ():
         named = getattr(transformers, str(name), None)
         if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):

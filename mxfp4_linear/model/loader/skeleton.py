@@ -6,6 +6,7 @@ of the parameters, so no float copy is ever made, and it is filled once the rest
 dtype, which changes its codes, and calibration needs no weight read until its block's turn.
 """
 
+import copy
 import math
 import re
 from collections.abc import Callable, Iterable
@@ -52,6 +53,7 @@ class Skeleton:
         self.deferred: dict[str, nn.Module] = {}
         self.afterwards: list[Callable[[], None]] = []  # what `fill` does once the layers are there
         self._readers: dict[str, Reader] = {}
+        self._postponed: dict[str, dict[str, Reader]] = {}  # by block
         conversions = get_model_conversion_mapping(model)
         self._renamings = [c for c in conversions if isinstance(c, WeightRenaming)]
         self._converters = [c for c in conversions if isinstance(c, WeightConverter)]
@@ -147,27 +149,50 @@ class Skeleton:
                 for stack in expert_loop.STACKS:  # some models initialize these from the parent
                     setattr(module, stack, torch.empty(0))
 
+    def postpone(self, blocks: Iterable[str]) -> None:
+        """Leave these modules' deferred layers empty. Only a `filled_copy` will have them."""
+        for prefix in blocks:
+            paths = [path for path in self._readers if path.startswith(f"{prefix}.")]
+            self._postponed[prefix] = {path: self._readers.pop(path) for path in paths}
+            for path in paths:
+                del self.deferred[path].reserved
+
     def fill(self) -> None:
         self._finish_loading()
         for path, read in self._readers.items():
-            module = self.deferred[path]
-            device = module.get_buffer("reserved").device
-            del module.reserved
-            if isinstance(weight := read(device), torch.Tensor):
-                self.fill_float(path, weight)
-            else:  # its bias is the one that Transformers loaded, or an expert's
-                tensors = weight._replace(bias=self._expert_bias(path, device))
-                replace(self.model, path, layer_in_place_of(module, path, tensors))
+            device = self.deferred[path].get_buffer("reserved").device
+            del self.deferred[path].reserved
+            self._fill(self.model, path, path, read(device))
         for step in self.afterwards:
             step()
 
-    def fill_float(self, path: str, weight: torch.Tensor, dtype: torch.dtype | None = None) -> None:
-        """Give a deferred layer an `[N, K]` float weight."""
-        module = self.deferred[path]
-        weight = weight.T.contiguous() if is_conv1d(module) else weight
-        module.weight = nn.Parameter(weight.to(dtype or linear_weight(module).dtype))
-        if (bias := self._expert_bias(path, weight.device)) is not None:
-            module.bias = nn.Parameter(bias.to(linear_weight(module).dtype))
+    def filled_copy(
+        self, prefix: str, device: torch.device, dtype: torch.dtype | None = None
+    ) -> nn.Module:
+        """Read a block that was postponed."""
+        block: nn.Module = copy.deepcopy(self.model.get_submodule(prefix)).to(device, dtype)
+        for path, read in self._postponed[prefix].items():
+            self._fill(block, path.removeprefix(f"{prefix}."), path, read(device), dtype)
+        return block
+
+    def _fill(
+        self,
+        owner: nn.Module,
+        name: str,
+        path: str,
+        weight: LayerTensors | torch.Tensor,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """The layer at `path` in the model has this name in `owner`."""
+        module = owner.get_submodule(name)
+        if isinstance(weight, torch.Tensor):
+            weight = weight.T.contiguous() if is_conv1d(module) else weight
+            module.weight = nn.Parameter(weight.to(dtype or linear_weight(module).dtype))
+            if (bias := self._expert_bias(path, weight.device)) is not None:
+                module.bias = nn.Parameter(bias.to(linear_weight(module).dtype))
+        else:  # its bias is the one that Transformers loaded, or an expert's
+            tensors = weight._replace(bias=self._expert_bias(path, weight.packed.device))
+            replace(owner, name, layer_in_place_of(module, path, tensors))
 
     def _finish_loading(self) -> None:
         for module in self.model.modules():
