@@ -198,7 +198,7 @@ class ConversionPlan:
             return dict.fromkeys(others, "the format gpt-oss holds it in float")
         if format_name != compressed_tensors.NAME or not is_interleaved:
             return {}
-        if any(map(EXPERT_NAME.fullmatch, self.kept)):
+        if any(map(EXPERT_NAME.fullmatch, self.source.packed)):
             raise MXFP4Error(f"{self.source.checkpoint.folder}: {QUARK_ONLY}")
         return dict.fromkeys(experts, QUARK_ONLY)
 
