@@ -1,5 +1,6 @@
 """The C++ kernels on each instruction set. tests/nn holds them to the whole contract too."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -60,13 +61,13 @@ def test_long_sums_of_one_sign_keep_their_precision(instruction_set):
 
 
 def test_products_that_leave_float32_are_summed_again(instruction_set):
-    """Tiny inputs meet huge weights, and huge inputs tiny ones, beside an ordinary token."""
+    """Tiny inputs meet huge weights, and huge inputs tiny ones: beside other tokens, and alone."""
     for exponent, scale_bytes in ((-130, (230, 236)), (122, (0, 6))):
         weight, x = oracle.random_weight(40, 352, 0, scale_bytes), oracle.random_input(3, 352)
         x[1] = (x[1].double() * 2.0**exponent).bfloat16()
-        for scheme in SCHEMES:
-            y = MXFP4Linear.from_packed(*weight, scheme=scheme)(x)
-            oracle.assert_matches(y, x, *weight, scheme=scheme)
+        for scheme, rows in itertools.product(SCHEMES, (x, x[1:2])):
+            y = MXFP4Linear.from_packed(*weight, scheme=scheme)(rows)
+            oracle.assert_matches(y, rows, *weight, scheme=scheme)
 
 
 def test_the_bits_depend_neither_on_threads_nor_on_chunks(instruction_set, monkeypatch):

@@ -19,6 +19,7 @@ constexpr float CODE_VALUES[] = {0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, 
 // The formats of the operands. A step is one instruction's part of K, and one word of staged input.
 struct Float32 {
   static constexpr int WORD_STEPS = 8, BLOCK_STEPS = 32;
+  static constexpr bool SCALE_IS_FACTOR = true;
 
 #if defined(__AVX2__) && !defined(__AVX512F__)
   static INLINE Words scale(Ints drop) { return Words(127 - 25 - drop) << 23; }
@@ -65,6 +66,7 @@ struct Float32 {
 // A step pairs elements i and i + 4 of eight, as the two halves of a word of codes do.
 struct BFloat16Pairs {
   static constexpr int WORD_STEPS = 4, BLOCK_STEPS = 16;
+  static constexpr bool SCALE_IS_FACTOR = false;
 
   static INLINE Words scale(Ints drop) { return Words(drop << 7 | drop << 23); }
 
@@ -150,12 +152,12 @@ struct Strip {
 };
 
 // Decode one block, and call `use(step, weights of both halves)` for each of its steps.
-template <class Format, class Use>
+template <class Format, bool SCALED = true, class Use>
 INLINE void decode_block(const Strip& strip, int64_t block, Use use) {
   Words codes[2][4], scales[2];
   UNROLL for (int half = 0; half < 2; ++half) {
     strip.halves[half].load_codes(block, codes[half]);
-    scales[half] = Format::scale(strip.halves[half].drop(block));
+    scales[half] = SCALED ? Format::scale(strip.halves[half].drop(block)) : Words(splat(1.f));
   }
   UNROLL for (int line = 0; line < STRIP_ROWS / 4; ++line) {
     __builtin_prefetch(strip.following_codes + (block * (STRIP_ROWS / 4) + line) * 64, 0, 2);
@@ -205,6 +207,29 @@ void sum_directly(const Strip& strip, Staged<Format> x, int64_t first, Floats (*
   }
 }
 
+// With one token, it is cheaper to scale a block's sum than each of its weights.
+template <class Format>
+void sum_one_token(const Strip& strip, Staged<Format> x, int64_t token, Floats (*totals)[2]) {
+  for (int64_t start = 0; start < strip.blocks; start += CHUNK_BLOCKS) {
+    Floats scaled[1][2] = {};
+    const uint32_t* inputs = x.at(token, start);
+    for (int64_t block = start; block < at_most(start + CHUNK_BLOCKS, strip.blocks); ++block) {
+      Floats sums[2][1][2] = {};
+      decode_block<Format, false>(
+          strip, block,
+          [&](int base, int step, const Words(&weights)[2]) __attribute__((always_inline)) {
+            accumulate<Format>(sums[step % 2], weights, inputs + base + step);
+          });
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const Floats scale = Floats(Format::scale(strip.halves[half].drop(block)));
+        scaled[0][half] = multiply_add(sums[0][0][half] + sums[1][0][half], scale, scaled[0][half]);
+      }
+      inputs += Format::BLOCK_STEPS;
+    }
+    add_to(totals, scaled);
+  }
+}
+
 template <class Format, int TOKENS>
 void sum_group(const Words (*decoded)[2], int steps, const uint32_t* x, Floats (*totals)[2]) {
   Floats sums[TOKENS][2] = {};
@@ -220,6 +245,7 @@ template <class Format>
 void sum_strip(const Strip& strip, Staged<Format> x, int64_t first, int tokens,
                Floats (*totals)[2]) {
   memset(totals, 0, (tokens + GROUP_TOKENS) * sizeof *totals);
+  if (tokens == 1 && Format::SCALE_IS_FACTOR) return sum_one_token(strip, x, first, totals);
   if (tokens == 1) return sum_directly<Format, 1>(strip, x, first, totals);
   if (tokens == 2) return sum_directly<Format, 2>(strip, x, first, totals);
   if (tokens <= 4) return sum_directly<Format, 4>(strip, x, first, totals);
