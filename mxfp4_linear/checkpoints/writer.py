@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Mapping
-from itertools import starmap
+from itertools import chain, starmap
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ from mxfp4_linear.recipe.architectures import (
     experts_form,
     fused_name,
     sglang_draft_names,
+    vllm_names,
 )
 from mxfp4_linear.recipe.selection import (
     check_groups_agree,
@@ -143,6 +144,7 @@ class Output:
                         layers |= dict.fromkeys((spelling, fused_name(spelling)))
         skipped = {n: why for name, why in self.skipped.items() for n in self._spellings(name)}
         rotated = [name for name in self.operations if self.rotates(name)]
+        rotated = list(dict.fromkeys(chain(rotated, *map(self._vllm_names, rotated))))
         rotates_experts = any(map(EXPERT_NAME.fullmatch, rotated))
         unrotated = [
             name
@@ -192,7 +194,10 @@ class Output:
         return tensors
 
     def _spellings(self, layer: str) -> list[str]:
-        return [layer, *sglang_draft_names(layer, self._model_config)]
+        return [layer, *self._vllm_names(layer), *sglang_draft_names(layer, self._model_config)]
+
+    def _vllm_names(self, layer: str) -> list[str]:
+        return vllm_names(layer, self._model_type, self._model_config)
 
     def _paired(self, layer: str, members: Tensors) -> Tensors:
         """The first of an interleaved pair gives nothing, and the second the tensors of both."""

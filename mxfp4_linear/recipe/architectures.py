@@ -32,6 +32,7 @@ _ROLES = {
         (Role(Cut.OUTPUTS, "in_proj_ba"), ("in_proj_b", "in_proj_a")),
         (Role(Cut.INPUTS), ("o_proj", "out_proj", "wo", "wo_b", "dense", "c_proj", "x_proj")),
         (Role(Cut.INPUTS), ("down_proj", "w2", "fc2", "fc_out", "dense_4h_to_h", "output_linear")),
+        (Role(Cut.INPUTS), ("Wo", "attn_out", "ff_out")),
         (Role(Cut.OUTPUTS), ("intermediate.dense",)),
         (Role(Cut.NOTHING), ("wq_a", "wkv", "indexer.wq_b", "indexer.wk", "indexer.weights_proj")),
     )
@@ -94,6 +95,39 @@ _ENGINE_ALIASES = {
     ),
 }
 
+# By either `model_type`: how stored names become those by which vLLM looks a layer's precision up,
+# where it does not translate them itself. `{after}` numbers a block after all attention layers.
+_KEYS_AS_VALUES = ((r"\.k_proj$", ".v_proj"),)  # in some blocks only the first is stored
+_WITHOUT_PREFIX = ((r"^(language_model\.)?model\.(language_model\.)?layers", "layers"),)
+_RENAMED_IN_VLLM = {
+    "beam": ((r"self_attn\.gate_proj$", "self_attn.output_gate_proj"),),
+    "diffusion_gemma_text": _KEYS_AS_VALUES,
+    "falcon_h1": ((r"\.self_attn\.", "."), (r"layers\.\d+\.mamba\.", "{after}.mixer.")),
+    "gemma3n_text": ((r"\.altup_projections\.", ".self_decoder.altup_projections."),),
+    "gemma4_text": _KEYS_AS_VALUES,
+    "gemma4_unified_text": _KEYS_AS_VALUES,
+    "granitemoehybrid": ((r"\.mamba\.", ".mixer."),),
+    "lfm2_vl": ((r"^model\.language_model\.", "language.model."),),
+    "longcat_flash": ((r"\.q_a_proj$", ".fused_qkv_a_proj"),),
+    "molmo3": (
+        *((r"\.att_proj$", f".self_attn.{part}_proj") for part in "qkv"),
+        *((r"\.ff_proj$", f".mlp.{part}_proj") for part in ("gate", "up")),
+        (r"\.attn_out$", ".self_attn.o_proj"),
+        (r"\.ff_out$", ".mlp.down_proj"),
+    ),
+    "olmo_hybrid": (
+        (r"linear_attn\.([ab]_proj)$", r"linear_attn.in_proj_ba.\1"),
+        (r"linear_attn\.o_proj$", "linear_attn.out_proj"),
+    ),
+    "paddleocr_vl": _WITHOUT_PREFIX,
+    "paligemma": _WITHOUT_PREFIX,
+    "zamba2": (
+        (r"^model\.layers\.\d+\.(mamba_decoder\.)?mamba\.", "{after}.mixer."),
+        (r"^model\.layers\.\d+\.linear$", "{after}.linear"),
+    ),
+    "zaya": ((r"qkv_proj\.q_proj$", "qkv_proj.proj"),),
+}
+
 # These models keep `Conv1D` weights, which are [K, N]. Others use the same names for [N, K].
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 _CONV1D_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
@@ -147,6 +181,19 @@ def engine_aliases(layers: Collection[str], model_type: object) -> list[str]:
     """Return expressions for the names that the engines have for some of these layers."""
     stored, built = _ENGINE_ALIASES.get(str(model_type), (None, ""))
     return [built] if stored and any(re.search(stored, layer) for layer in layers) else []
+
+
+def vllm_names(layer: str, model_type: object, config: Mapping[str, Any]) -> list[str]:
+    """Return further names under which a config must list a layer, for vLLM to find it."""
+    by_text_model = _RENAMED_IN_VLLM.get(str(config.get("model_type")), ())
+    block = _NUMBERED_BLOCK.fullmatch(layer)
+    attending = len(config.get("hybrid_layer_ids") or ()) or stated_size(config, "blocks") or 0
+    after = attending + int(block["index"]) if block else None
+    return [
+        re.sub(stored, built.format(after=after), layer)
+        for stored, built in _RENAMED_IN_VLLM.get(str(model_type), by_text_model)
+        if re.search(stored, layer)
+    ]
 
 
 def size_keys(size: str) -> tuple[str, ...]:

@@ -149,3 +149,12 @@ def test_a_missing_tensor_is_refused(driver, llama, tmp_path, format_name, membe
     message = f"qkv_proj: no {what} were loaded for 64 of its 256 rows"
     with pytest.raises(ValueError, match=message), driver.running(tmp_path / "bad"):
         pass
+
+
+def test_gpt_2_whose_loaders_transpose_each_weight_is_refused(driver, tmp_path):
+    config = transformers.GPT2Config(vocab_size=128, n_embd=128, n_layer=1, n_head=4)
+    family = models.Family(transformers.GPT2LMHeadModel(config), tmp_path)
+    checkpoint = family.converted(scheme_for={"attn.c_proj": "fp8"})
+    message = "attn.c_proj: the engine would transpose"
+    with pytest.raises(ValueError, match=message), driver.running(checkpoint):
+        pass

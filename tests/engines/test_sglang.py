@@ -311,5 +311,5 @@ def test_mxfp8_layers_which_sglang_refuses_are_served_once_rewritten(llama, tmp_
     with pytest.raises(NotImplementedError, match=r"mxfp8|fp8_e4m3"), running(checkpoint):
         pass
     convert(checkpoint, tmp_path / "rewritten", format_name="quark")
-    with fp8_kernels(), running(tmp_path / "rewritten") as engine:
+    with running(tmp_path / "rewritten") as engine:
         assert_serves(engine, checkpoint)

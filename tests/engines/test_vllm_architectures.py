@@ -22,6 +22,8 @@ SAMPLE = {
     "experts are in unknown stacks": "ErgoForCausalLM",
     "experts load only as stacks": "ZayaForCausalLM",
     "a float layer is joined with others": "BailingHybridForCausalLM",
+    "a value is stored as a key": "Gemma4ForCausalLM",
+    "a fused layer is stored whole": "Glm4ForCausalLM",
     "a tower has an unusual name": "MiniCPMV4_6ForConditionalGeneration",
 }
 
@@ -42,7 +44,7 @@ def test_the_comparison_sees_scales_in_the_wrong_rows(tmp_path):
 
 
 def test_the_limits_name_only_architectures_of_the_sweep():
-    assert {*limits.NOT_RUN, *limits.NOT_CHECKED} < set(architectures())
+    assert {*limits.NOT_RUN, *limits.NOT_CHECKED, *limits.FAILING_OPTIONS} < set(architectures())
 
 
 @pytest.mark.parametrize("flag", ["mxfp4_linear", None])

@@ -26,7 +26,7 @@ from mxfp4_linear.integrations.serving.settings import (
     warn_of_departure,
 )
 from mxfp4_linear.operation import DEFAULT_SCHEME, W4A4, W4A8, W4A16, Scheme, scheme_named
-from mxfp4_linear.recipe.architectures import FLOAT_STACKS, NUMBERED_PROJECTIONS
+from mxfp4_linear.recipe.architectures import FLOAT_STACKS, NUMBERED_PROJECTIONS, is_conv1d_weight
 
 # Stands for a layer where an engine matches a config's patterns with its class.
 ANY_LINEAR = torch.nn.Linear(1, 1, device="meta")
@@ -45,6 +45,9 @@ class Adapter:
     kinds: ClassVar[Mapping[type, Kind]]
 
     def loads_dummy_weights(self) -> bool:
+        raise NotImplementedError
+
+    def model_type(self) -> str:
         raise NotImplementedError
 
     def is_unquantized(self, method: Any) -> bool:
@@ -185,6 +188,12 @@ class CheckpointConfig(ServedConfig):
     def engine_method(self, layer: Any, prefix: str, kind: Kind | None) -> Any:
         if kind is Kind.LINEAR:
             self.rotation.refuse_on_linear(prefix, self.packed_modules_mapping)
+            is_transposed = is_conv1d_weight(prefix, {"model_type": self.model_type()})
+            if is_transposed and not self.excludes(prefix):  # a square one would load
+                raise MXFP4Error(
+                    f"{prefix}: the engine would transpose this layer's quantized weight; "
+                    "convert the model with it in MXFP4 or in float"
+                )
         elif kind is Kind.HEAD:
             self.rotation.refuse_on_head(prefix)
         elif kind is Kind.EXPERTS:

@@ -27,6 +27,7 @@ from sglang.srt.layers.quantization.unquant import (
 )
 from sglang.srt.layers.quantization.utils import is_layer_skipped
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
+from sglang.srt.runtime_context import process_model_config
 from sglang.srt.utils import is_gfx95_supported
 from torch import nn
 from transformers import PreTrainedConfig
@@ -143,6 +144,9 @@ class _Config(ServedConfig):
 
     def loads_dummy_weights(self) -> bool:
         return loads_dummy_weights()
+
+    def model_type(self) -> str:
+        return str(process_model_config().hf_config.model_type)
 
     def is_unquantized(self, method: Any) -> bool:
         return isinstance(method, UnquantizedLinearMethod | UnquantizedFusedMoEMethod)

@@ -113,8 +113,13 @@ class MXFP4QuarkConfig(VllmAdapter, CheckpointConfig, QuarkConfig):
             quark_utils.should_ignore_layer(name, ignore, fusions, check_children=is_experts)
         )
 
+    def _find_matched_config(self, layer_name: str, module: Any) -> Any:
+        """vLLM seeks a fused layer only by its parts, though a checkpoint may store it whole."""
+        entry = (self.quant_config.get("layer_quant_config") or {}).get(layer_name)
+        return entry or internals.quark_entry_of(self, layer_name, module)
+
     def format_by_name(self, name: str) -> LayerFormat | None:
-        return quark_format(internals.quark_entry_of(self, name, LinearBase))
+        return quark_format(self._find_matched_config(name, LinearBase))
 
     def names(self, name: str) -> bool:
         return self.get_layer_quant_config_from_name(name) is not None

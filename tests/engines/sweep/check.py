@@ -1,4 +1,4 @@
-"""One architecture's way from Transformers, through `convert` with no options, into vLLM."""
+"""One architecture's way from Transformers, through `convert`, into vLLM."""
 
 import os
 
@@ -16,6 +16,7 @@ from mxfp4_linear.operation import DEFAULT_SCHEME
 from mxfp4_linear.recipe.recipe import Recipe
 from tests.engines import models
 from tests.engines.sweep import layers, limits, recurrences, stand_ins, tiny
+from tests.engines.sweep.options import assert_takes_options
 from tests.engines.vllm_driver import running
 
 # vLLM registers these under the names that their labs gave them.
@@ -43,6 +44,9 @@ def check(architecture, folder):
         assert mxfp4_layers(load_model(converted)).keys() == chosen.operations.keys()
     if architecture not in limits.NOT_RUN:
         assert_same_outputs(converted)
+    # Planned as w4a8, since with no options gpt-oss has no dense layer in MXFP4.
+    planned = convert(source, folder / "unwritten", scheme="w4a8", dry_run=True).output
+    assert_takes_options(architecture, source, planned.operations)
     return output.skipped
 
 

@@ -39,3 +39,15 @@ NOT_CHECKED = _by_name(
             Dots3NoteForCausalLM InklingForConditionalGeneration""",
     }
 )
+ROTATE, QUARK, FP8, IGNORE = "--rotate", "--format quark", "--scheme-for PATTERN=fp8", "--ignore"
+# With these, vLLM stops as it loads the model.
+FAILING_OPTIONS = {
+    "BloomForCausalLM": ((ROTATE,), "Its loader reorders the rotation's matrix"),
+    "GPT2LMHeadModel": ((ROTATE, QUARK, FP8), "Its loader transposes each `weight`"),
+    "Glm5NextForConditionalGeneration": (
+        (ROTATE, QUARK),
+        "In Quark's format it builds latent attention in float",
+    ),
+    "MiniCPM3ForCausalLM": ((FP8, IGNORE), "Only for `q_a_proj`, to which it gives no name"),
+    "Molmo3ForConditionalGeneration": ((ROTATE,), "Its loader splits the rotation's matrix"),
+}

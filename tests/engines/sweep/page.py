@@ -16,7 +16,7 @@ _USUAL_REASONS = (
 
 def rewrite(skipped):
     """`skipped` has, for each architecture that passed, why `convert` left layers in float."""
-    lines = [*_checked(skipped), *_float_layers(skipped), ""]
+    lines = [*_checked(skipped), *_failing_options(), *_float_layers(skipped), ""]
     PAGE.write_text(PAGE.read_text().partition(FIRST_TABLE)[0] + "\n".join(lines))
 
 
@@ -34,6 +34,14 @@ def _checked(passed):
         lines += ["", f"## {title} ({len(reasons)})", "", f"| {heading} | Architectures |"]
         lines += ["|---|---|"]
         lines += [f"| {why} | {_listed(each)} |" for why, each in group_by_value(reasons).items()]
+    return lines
+
+
+def _failing_options():
+    lines = ["", "## Options with which vLLM stops", "", "| Architecture | Options | Why |"]
+    lines += ["|---|---|---|"]
+    for name, (flags, why) in limits.FAILING_OPTIONS.items():
+        lines.append(f"| {_listed([name])} | {', '.join(f'`{flag}`' for flag in flags)} | {why} |")
     return lines
 
 

@@ -43,6 +43,7 @@ SETTINGS = {
     "gemma3n_vision": {"architecture": "test_resnet", "vocab_offset": 256},
     "gemma3n_audio": {"vocab_offset": 384},
     "gemma4": {"vision_config": _SMALL_TOWER},
+    "gemma4_text": {"attention_k_eq_v": True},
     "gemma4_unified": {"vision_config": {"mm_embed_dim": 64, "output_proj_dims": 64}},
     "glm4_moe": {"head_dim": 128},
     "glm4_moe_lite": {"first_k_dense_replace": 1, **_BIASED_ROUTER},
