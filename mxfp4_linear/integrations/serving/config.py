@@ -47,7 +47,7 @@ class Adapter:
     def loads_dummy_weights(self) -> bool:
         raise NotImplementedError
 
-    def model_type(self) -> str:
+    def type_of_model(self) -> str:
         raise NotImplementedError
 
     def is_unquantized(self, method: Any) -> bool:
@@ -188,7 +188,7 @@ class CheckpointConfig(ServedConfig):
     def engine_method(self, layer: Any, prefix: str, kind: Kind | None) -> Any:
         if kind is Kind.LINEAR:
             self.rotation.refuse_on_linear(prefix, self.packed_modules_mapping)
-            is_transposed = is_conv1d_weight(prefix, {"model_type": self.model_type()})
+            is_transposed = is_conv1d_weight(prefix, {"model_type": self.type_of_model()})
             if is_transposed and not self.excludes(prefix):  # a square one would load
                 raise MXFP4Error(
                     f"{prefix}: the engine would transpose this layer's quantized weight; "

@@ -145,7 +145,7 @@ class _Config(ServedConfig):
     def loads_dummy_weights(self) -> bool:
         return loads_dummy_weights()
 
-    def model_type(self) -> str:
+    def type_of_model(self) -> str:
         return str(process_model_config().hf_config.model_type)
 
     def is_unquantized(self, method: Any) -> bool:

@@ -57,7 +57,7 @@ class VllmAdapter(ServedConfig):
     def loads_dummy_weights(self) -> bool:
         return bool(get_current_vllm_config().load_config.load_format == "dummy")
 
-    def model_type(self) -> str:
+    def type_of_model(self) -> str:
         return str(get_current_vllm_config().model_config.hf_config.model_type)
 
     def is_unquantized(self, method: Any) -> bool:
