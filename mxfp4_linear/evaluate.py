@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import torch
@@ -29,7 +28,7 @@ from mxfp4_linear.model.loader.quantizer import StoredConfig
 _FIGURES = ("perplexity", "source_perplexity", "mean_kl", "top1_agreement", "squared_error")
 _WORST_LAYERS = 5
 _BLAMING_TOKENS = 1024
-_TOKENS_AT_ONCE = 2048
+_TOKENS_AT_ONCE, _TOKENS_IN_A_PASS = 2048, 32_768  # the second bounds the hidden states held
 # Neighbouring tokens are alike, so intervals come from the means of this many runs of them.
 _BATCHES, _STUDENTS_T = 16, 2.131
 
@@ -120,19 +119,18 @@ def _scores(
 ) -> dict[str, torch.Tensor]:
     """For each figure that the model has, a score for each prediction."""
     batches, found, done = job.batches(sequences, _TOKENS_AT_ONCE), [], 0
-    total = len(job.model.blocks) + len(reference.model.blocks)
-    with ExitStack() as stack:
-        streams = [
-            stack.enter_context(each.stream([job.probe(sequences), *batches]))
-            for each in (job, reference)
-        ]
-        for each, stream in zip((job, reference), streams, strict=True):
-            for prefix in stream:
-                with each.model.taken(prefix) as block:
-                    stream.advance(block)
-                job.progress(done := done + 1, max(total, done), stage)
-        for index in range(1, len(batches) + 1):
-            found.append(batch_scores(*(stream.result(index) for stream in streams)))
+    step = max(_TOKENS_IN_A_PASS // batches[0].ids.numel(), 1)
+    passes = [batches[start : start + step] for start in range(0, len(batches), step)]
+    total = len(passes) * (len(job.model.blocks) + len(reference.model.blocks))
+    for some in passes:
+        given = [job.probe(sequences), *some]
+        with job.stream(given) as ours, reference.stream(given) as exact:
+            for model, stream in ((job.model, ours), (reference.model, exact)):
+                for prefix in stream:
+                    with model.taken(prefix) as block:
+                        stream.advance(block)
+                    job.progress(done := done + 1, max(total, done), stage)
+            found += [batch_scores(ours.result(i), exact.result(i)) for i in range(1, len(given))]
     scores = {key: torch.cat([each[key] for each in found]) for key in found[0]}
     if not all(row.isfinite().all() for row in scores.values()):
         raise MXFP4Error("a model gave NaN or Inf; run `mxfp4-linear inspect` on both checkpoints")

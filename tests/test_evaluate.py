@@ -56,6 +56,14 @@ def test_the_figures_are_those_of_their_definitions(device, tolerance, cli, opti
     assert row[1:4] == ["w4a16", f"{found['perplexity']:.2f}", f"{found['mean_kl']:.4f}"]
 
 
+def test_long_text_goes_in_several_passes_with_the_same_figures(cli, ids_file, monkeypatch):
+    command = "eval", QUANTIZED, "--against", SOURCE, "--text", ids_file, "--json"
+    monkeypatch.setattr("mxfp4_linear.evaluate._TOKENS_AT_ONCE", 1)
+    whole = cli(*command).out
+    monkeypatch.setattr("mxfp4_linear.evaluate._TOKENS_IN_A_PASS", 400)
+    assert cli(*command).out == whole != ""
+
+
 def test_plain_text_is_tokenized_up_to_the_limit(cli, source_with_tokenizer, tmp_path):
     (tmp_path / "a.txt").write_text("word " * 100)
     options = ["--against", source_with_tokenizer, "--text", tmp_path / "a.txt", "--tokens", 200]

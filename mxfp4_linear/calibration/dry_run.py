@@ -26,6 +26,7 @@ _FLOAT32, _BFLOAT16 = 4, 2
 _HESSIANS, _WEIGHTS = 9, 9
 _ACTIVATIONS = 4  # copies of each layer's inputs and outputs, as a batch passes forward and back
 _LOGITS, _GRADIENTS, _STATES = 4, 3, 6  # likewise; the last are the hidden states of two streams
+_SLACK = 1.25  # for what allocators keep
 _BLOCK = re.compile(r"(.*?\.)??\d+\.")
 
 
@@ -105,4 +106,6 @@ def memory_needed(calibration: Calibration, plan: ConversionPlan, device_type: s
     around = _FLOAT32 * (parameters(source) - sum(sizes.values()))
     host = around + max(logits, waiting + _FLOAT32 * _STATES * tokens * hidden)
     forms = bytes_to_generate(source, False), bytes_to_generate(source, True)
-    return Memory(tokens, device, host, None if calibration.corpus else forms)
+    return Memory(
+        tokens, int(_SLACK * device), int(_SLACK * host), None if calibration.corpus else forms
+    )

@@ -1,6 +1,7 @@
 """`convert --bits`: keep in FP8 the layers that lose most for the bits that they take."""
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -10,8 +11,10 @@ import torch
 from torch import nn
 
 from mxfp4_linear.calibration.backward import NoGradientsError
-from mxfp4_linear.calibration.blocks import HOST, advising, within
+from mxfp4_linear.calibration.blocks import HOST, ModelError, advising, within
+from mxfp4_linear.calibration.job import Job
 from mxfp4_linear.calibration.lazy_models import LazySource
+from mxfp4_linear.calibration.methods.fisher import measure_fisher, stored_fisher
 from mxfp4_linear.calibration.methods.products import fast_products
 from mxfp4_linear.calibration.methods.sensitivity import layer_losses, unit_of
 from mxfp4_linear.calibration.simulation import Simulation
@@ -19,7 +22,7 @@ from mxfp4_linear.calibration.streamed import Calibration, operations_by_path
 from mxfp4_linear.checkpoints.conversion_plan import ConversionPlan
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import MXFP4_BITS
-from mxfp4_linear.operation import FP8, W4A16
+from mxfp4_linear.operation import FP8, W4A16, Operation
 from mxfp4_linear.recipe.architectures import EXPERT_NAME, experts_form, fused_name
 from mxfp4_linear.recipe.names import NamePatterns
 from mxfp4_linear.recipe.selection import Reasons, fused_groups
@@ -36,6 +39,7 @@ class Budget:
 
     bits: float
     calibration: Calibration  # its text is what the loss is measured on
+    is_fitted: bool = False  # whether it goes on to fit the weights
 
     def __post_init__(self) -> None:
         if not MXFP4_BITS <= self.bits < _FLOAT_BITS:
@@ -43,7 +47,7 @@ class Budget:
                 f"--bits is {self.bits:g}; give at least {MXFP4_BITS:g}, which MXFP4 itself takes "
                 f"with its scales, and less than {_FLOAT_BITS}"
             )
-        self.calibration.settings["--bits"] = self.bits
+        self.calibration.settings |= {"--bits": self.bits, "--calibrate": self.is_fitted}
 
     def __call__(self, plan: ConversionPlan, device: torch.device) -> Reasons:
         sequences, store = self.calibration.text(plan, device).fitted, self.calibration.store
@@ -57,28 +61,26 @@ class Budget:
     ) -> dict[str, float]:
         """By the groups that engines fuse."""
         source = LazySource(plan.source, plan.rounded, HOST, device, torch.float32)
-        job, operations = self.calibration.job(plan, source), operations_by_path(plan, source)
+        job, layers = self.calibration.job(plan, source), operations_by_path(plan, source)
         # FP8 layers round their inputs too, so what that loses cannot be won back.
         operations = {
             path: each if each.scheme.rounds_to_mxfp4 else each._replace(scheme=W4A16)
-            for path, each in operations.items()
+            for path, each in layers.items()
             if each.scheme is not FP8
         }
-
-        def rounded(prefix: str, block: nn.Module) -> AbstractContextManager[nn.Module]:
-            return Simulation(block, within(prefix, operations)).round_to_nearest()
-
-        try:
-            with advising(_REMEDY), fast_products(device):
-                losses = layer_losses(job, operations, rounded, sequences, MEASURED_TOKENS)
-        except NoGradientsError as error:
-            raise MXFP4Error(f"the model gives no gradients ({error}); {_REMEDY}") from None
+        losses: dict[str, float] = {}
+        with advising(_REMEDY):
+            if self.is_fitted:  # with the gradients that fitting needs in any case
+                measure_fisher(job, layers, sequences, self.calibration.smooth, operations)
+                losses = _fitted_losses(job)
+            if operations.keys() - losses.keys():
+                losses = _completed(losses, _rtn_losses(job, operations, sequences))
         if not all(map(math.isfinite, losses.values())):
             raise MXFP4Error("the model gave NaN or Inf; run `mxfp4-linear inspect` on it")
         groups = {unit_of(path): fused_name(source.layers[path].name) for path in operations}
         by_group: dict[str, float] = defaultdict(float)
         for unit, loss in losses.items():
-            by_group[groups[unit]] += loss
+            by_group[groups.get(unit, unit)] += loss
         return by_group
 
     def _choose(self, plan: ConversionPlan, losses: Mapping[str, float]) -> Reasons:
@@ -121,3 +123,32 @@ class Budget:
             if len(chosen) < sum(len(groups[group]) for group in order):
                 break
         return chosen
+
+
+def _fitted_losses(job: Job) -> dict[str, float]:
+    return {
+        f"{prefix}.{name}": fisher.loss
+        for prefix in job.model.blocks
+        for name, fisher in stored_fisher(job, prefix).items()
+        if fisher.loss is not None
+    }
+
+
+def _rtn_losses(
+    job: Job, operations: Mapping[str, Operation], sequences: list[torch.Tensor]
+) -> dict[str, float]:
+    def rounded(prefix: str, block: nn.Module) -> AbstractContextManager[nn.Module]:
+        return Simulation(block, within(prefix, operations)).round_to_nearest()
+
+    try:
+        with fast_products(job.model.device):
+            return layer_losses(job, operations, rounded, sequences, MEASURED_TOKENS)
+    except NoGradientsError as error:
+        raise ModelError(f"the model gives no gradients ({error})") from None
+
+
+def _completed(fitted: dict[str, float], rtn: dict[str, float]) -> dict[str, float]:
+    """Experts have no estimate of their own, and are taken to gain as the median layer does."""
+    ratios = [loss / rtn[name] for name, loss in fitted.items() if rtn.get(name)]
+    ratio = statistics.median(ratios or [1.0])
+    return {name: ratio * loss for name, loss in rtn.items()} | fitted

@@ -151,7 +151,7 @@ def convert(
             tokens = calibration_tokens if calibrate else MEASURED_TOKENS
             text = Calibration(calibration, tokens, seed, text_column, progress, smooth, store)
             calibrator = text if calibrate else None
-            budget = None if bits is None else Budget(bits, text)
+            budget = None if bits is None else Budget(bits, text, calibrate)
         report = converter.convert(
             source,
             destination,

@@ -81,12 +81,15 @@ def test_a_block_at_a_time_gives_what_the_whole_model_does(kind):
             torch.testing.assert_close(stream.result(index).values, wanted, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", UNUSUAL)
-def test_calibration_beats_rtn_and_eval_shows_it(kind, cli, texts, tmp_path):
+def test_calibration_beats_rtn_and_eval_shows_it(kind, device, cli, texts, tmp_path):
     model, source = build_model(*UNUSUAL[kind]), tmp_path / "in"
     model.save_pretrained(source)
     assert cli("convert", source, tmp_path / "rtn").status == 0
-    outcome = cli("convert", source, tmp_path / "out", "--calibration", texts[0])
+    outcome = cli(
+        "convert", source, tmp_path / "out", "--calibration", texts[0], "--device", device
+    )
     assert (outcome.status, "no gradients" in outcome.err) == (0, False)
     command = "eval", tmp_path / "out", tmp_path / "rtn", "--against", source, "--text", texts[1]
     ours, rtn = json.loads(cli(*command, "--context", 16, "--json", "--device", "cpu").out)

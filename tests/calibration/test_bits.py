@@ -3,11 +3,14 @@ import copy
 import pytest
 import torch
 
-from mxfp4_linear import load_model, quantize_model
+from mxfp4_linear import dequantize, load_model, quantize, quantize_model
+from mxfp4_linear.calibration.methods import fisher, gptq
 from mxfp4_linear.calibration.mixed_precision import Budget
 from mxfp4_linear.calibration.streamed import Calibration
 from mxfp4_linear.convert import convert
 from mxfp4_linear.model.linears import quantized_layers
+from mxfp4_linear.operation import W4A16, Operation
+from tests.calibration.test_rounding import regression_of
 from tests.checkpoints.helpers import SOURCE, logits, mxfp4_layers, read_tensors, write_fp8_source
 from tests.checkpoints.models import tiny_model
 
@@ -61,7 +64,9 @@ def test_experts_that_engines_take_in_no_fp8_are_left_in_float(ids_file, tmp_pat
 def test_fp8_layers_are_fitted_too(kind, pattern, ids_file, tmp_path):
     (model := tiny_model(kind)).save_pretrained(tmp_path / "in")
     options, calibration = {"scheme_for": {pattern: "fp8"}}, Calibration(ids_file)
-    report = convert(tmp_path / "in", tmp_path / "out", calibrator=calibration, **options)
+    report = convert(
+        tmp_path / "in", tmp_path / "out", calibrator=calibration, device="cpu", **options
+    )
     assert report.plan.fp8 and report.plan.fp8.keys() <= set(report.calibrated)
     assert max(map(report.errors.get, report.plan.fp8)) < min(
         map(report.errors.get, report.plan.quantized)
@@ -82,3 +87,22 @@ def test_fp8_layers_of_the_source_keep_their_bytes(ids_file, tmp_path):
     before, after = read_tensors(tmp_path / "in"), read_tensors(tmp_path / "out")
     for name in report.plan.kept_fp8:
         assert torch.equal(before[f"{name}.weight"].float(), after[f"{name}.weight"].float())
+
+
+def test_a_layers_loss_after_fitting_is_foretold():
+    """A few directions have most of the input's energy, so fitting takes much off RTN's loss."""
+    torch.manual_seed(0)
+    mixing = torch.randn(64, 64) * 0.8 ** torch.arange(64)[:, None]
+    weight, inputs, gradients = (
+        torch.randn(96, 64),
+        torch.randn(8, 500, 64) @ mixing,
+        torch.randn(2, 500, 96),
+    )
+    known, operation = fisher.Fisher(None, 1.0, torch.ones(0, 500, 1)), Operation(W4A16)
+    foretold = fisher._fitted_loss(weight, operation, known, inputs, gradients)
+    fit = gptq.fit(*regression_of(weight, inputs[:6].flatten(0, 1)).solve())
+    fitted, rtn = (
+        (inputs[6:] @ (dequantize(*codes) - weight).T * gradients).sum(-1).square().mean() / 2
+        for codes in (fit[:2], quantize(weight))
+    )
+    assert fitted / 1.6 < foretold < min(1.6 * fitted, rtn / 4)

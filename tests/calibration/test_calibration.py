@@ -153,6 +153,7 @@ def test_a_model_in_memory_is_fitted_like_its_checkpoint(kind, ids_file, tmp_pat
         tmp_path / "out",
         calibrator=Calibration(ids_file, smooth=True),
         scheme="w4a4",
+        device="cpu",
     )
     converted, before = load_model(tmp_path / "out"), copy.deepcopy(model.state_dict())
     layers = mxfp4_layers(converted)
@@ -167,10 +168,11 @@ def test_a_model_in_memory_is_fitted_like_its_checkpoint(kind, ids_file, tmp_pat
         assert (dequantize(*codes[name]) == layer.dequantize()).float().mean() > 0.99
 
 
-def test_quantize_model_and_the_config_calibrate(source_with_tokenizer):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_quantize_model_and_the_config_calibrate(device, source_with_tokenizer):
     def load(**options):
         return AutoModelForCausalLM.from_pretrained(
-            source_with_tokenizer, dtype=torch.float32, **options
+            source_with_tokenizer, dtype=torch.float32, device_map=device, **options
         )
 
     options = {"calibrate": True, "calibration_tokens": 1024}

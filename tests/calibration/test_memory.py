@@ -1,6 +1,8 @@
-"""Peak memory does not depend on the number of blocks, and a dry run foretells it."""
+"""Peak memory does not depend on the number of blocks."""
 
 import gc
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,13 +15,15 @@ from tests.checkpoints.models import TEXT, build_model
 WIDE = TEXT | {"hidden_size": 384, "intermediate_size": 1792, "initializer_range": 0.02}
 
 
-def commands(blocks, ids_file, folder, device):
-    source, out = folder / f"in-{blocks}", folder / f"out-{blocks}"
+def commands(blocks, ids_file, parent, device):
+    folder = Path(tempfile.mkdtemp(dir=parent))
+    source, out = folder / "in", folder / "out"
     model = build_model("MistralForCausalLM", WIDE | {"num_hidden_layers": blocks})
     model.bfloat16().save_pretrained(source)
     add_tokenizer(source)
     yield "convert", source, out, "--calibration", ids_file, "--bits", 5, "--device", device
-    yield "eval", out, "--against", source, "--text", ids_file, "--device", device, "--answers", 0
+    answers = ["--answers", int(device == "cpu")]  # for which a GPU keeps the blocks that fit
+    yield "eval", out, "--against", source, "--text", ids_file, "--device", device, *answers
 
 
 @pytest.mark.slow
@@ -30,7 +34,7 @@ def test_ten_times_the_blocks_take_no_more_of_the_host(ids_file, tmp_path):
     )
     for small, large in zip(few, many, strict=True):
         assert small.status == large.status == 0
-        print(small.peak_kb, large.peak_kb)
+        print(f"peaks: {small.peak_kb} and {large.peak_kb} kB")
         assert large.peak_kb < 1.1 * small.peak_kb
 
 
@@ -43,6 +47,6 @@ def test_ten_times_the_blocks_take_no_more_of_the_gpu(cli, ids_file, tmp_path):
         return torch.cuda.max_memory_allocated()
 
     _, few, many = (  # the first fills the caches of graphs and workspaces
-        list(map(peak, commands(blocks, ids_file, tmp_path, "cuda"))) for blocks in (3, 2, 20)
+        list(map(peak, commands(blocks, ids_file, tmp_path, "cuda"))) for blocks in (20, 2, 20)
     )
     assert all(large < 1.1 * small for small, large in zip(few, many, strict=True))

@@ -1,3 +1,4 @@
+import json
 import random
 import signal
 from functools import partial
@@ -10,7 +11,7 @@ from mxfp4_linear.calibration.methods import fisher
 from tests.calibration.processes import Command, count_steps
 from tests.calibration.test_calibration import with_outliers
 from tests.checkpoints.helpers import SOURCE, add_tokenizer, edited_copy
-from tests.checkpoints.models import MODELS, build_model
+from tests.checkpoints.models import MODELS, build_model, tiny_model
 
 
 def contents(folder):
@@ -41,18 +42,37 @@ def test_kills_at_random_moments_leave_the_bytes_of_an_undisturbed_run(kills, tm
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out", "whole"]
 
 
-@pytest.fixture
-def stopped(cli, ids_file, tmp_path, monkeypatch):
-    """The command of a run that stopped in its second block, and the blocks that were fitted."""
-    source, run, fitted = edited_copy("source-bf16", tmp_path / "in"), fitting.BlockFit.run, []
+@pytest.mark.gpu
+def test_a_gpu_resumes_to_the_same_bytes(cli, tmp_path, monkeypatch):
+    with_outliers(tiny_model("qwen2_moe")).bfloat16().save_pretrained(tmp_path / "in")
+    source, run, fitted = add_tokenizer(tmp_path / "in"), fitting.BlockFit.run, []
+    options = "--calibrate", "--calibration-tokens", 2048, "--smooth", "--bits", 5
+    assert "calibrated" in cli("convert", source, tmp_path / "whole", *options).out
+    monkeypatch.setattr(fitting.BlockFit, "run", stopping_at_the_second(run, fitted))
+    assert cli("convert", source, tmp_path / "out", *options).status != 0
+    assert "Resuming from" in cli("convert", source, tmp_path / "out", *options).err
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+    found = json.loads(
+        cli("eval", tmp_path / "out", "--against", source, "--tokens", 256, "--json").out
+    )
+    assert found["answers"] and found["worst_layers"]
 
+
+def stopping_at_the_second(run, fitted):
     def fit(self):
         fitted.append(self)
         if len(fitted) == 2:
             raise KeyboardInterrupt
         run(self)
 
-    monkeypatch.setattr(fitting.BlockFit, "run", fit)
+    return fit
+
+
+@pytest.fixture
+def stopped(cli, ids_file, tmp_path, monkeypatch):
+    """The command of a run that stopped in its second block, and the blocks that were fitted."""
+    source, run, fitted = edited_copy("source-bf16", tmp_path / "in"), fitting.BlockFit.run, []
+    monkeypatch.setattr(fitting.BlockFit, "run", stopping_at_the_second(run, fitted))
     command = ["convert", source, tmp_path / "out", "--calibration", ids_file]
     outcome = cli(*command)
     assert outcome.status != 0

@@ -40,7 +40,8 @@ def test_rotation_and_calibration_on_unrelated_text(scheme, largest_kl, tmp_path
     assert result.mean_kl <= largest_kl
 
 
-def test_the_recipe_that_needs_no_data(tmp_path):
-    convert(SMOLLM2, tmp_path / "out", scheme="w4a8", rotate=True, calibrator=Calibration())
+@pytest.mark.parametrize(("options", "largest_kl"), [([], 0.087), (["--bits", 5], 0.065)])
+def test_the_recipe_that_needs_no_data(options, largest_kl, cli, tmp_path):
+    assert cli("convert", SMOLLM2, tmp_path / "out", "--calibrate", *options).status == 0
     (result,) = evaluate([tmp_path / "out"], SMOLLM2, IDS["eval_ids"], tokens=4096, context=512)
-    assert result.mean_kl <= 0.075
+    assert result.mean_kl <= largest_kl

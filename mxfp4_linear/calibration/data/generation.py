@@ -99,7 +99,8 @@ def hard_wrapped(sequences: list[torch.Tensor], encoder: Encoder) -> list[torch.
     for index in range(0, len(sequences), _CHAT_EVERY):
         ids, indent = sequences[index][0].tolist(), " " * chance.choice(_INDENTS)
         wrapper = textwrap.TextWrapper(chance.randint(*_LINE_WIDTHS), indent, indent)
-        lines = encoder.tokenizer.decode(ids[len(opening) :]).split("\n")
+        text = encoder.tokenizer.decode(ids[len(opening) :], clean_up_tokenization_spaces=False)
+        lines = text.split("\n")
         wrapped = opening + encoder.encode("\n".join(map(wrapper.fill, lines)))
         result[index] = torch.tensor([wrapped[: len(ids)] + ids[len(wrapped) :]])
     return result

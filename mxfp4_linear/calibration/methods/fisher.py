@@ -6,7 +6,7 @@ are passed back a block at a time, and each layer keeps a small summary of its o
 
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,14 +20,17 @@ from mxfp4_linear.calibration.backward import (
 )
 from mxfp4_linear.calibration.blocks import device_of, parked, rows_of, within
 from mxfp4_linear.calibration.job import Batch, Job
+from mxfp4_linear.calibration.methods import gptq
 from mxfp4_linear.calibration.methods.gptq import OutputCosts
 from mxfp4_linear.calibration.methods.products import fast_products, operand, product
-from mxfp4_linear.calibration.methods.regression import token_shares
+from mxfp4_linear.calibration.methods.regression import Regression, token_shares
+from mxfp4_linear.calibration.methods.rounding import rounded_input
 from mxfp4_linear.calibration.methods.smoothquant import Sizes, weighted_sizes
 from mxfp4_linear.calibration.store import Tree
 from mxfp4_linear.calibration.tracing import Trace
 from mxfp4_linear.errors import FallbackWarning
 from mxfp4_linear.model.linears import linear_weight
+from mxfp4_linear.operation import Operation
 from mxfp4_linear.recipe.architectures import EXPERT_NAME
 
 _STAGE, _KEY = "Measuring gradients", "gradients"
@@ -35,6 +38,7 @@ TOKENS = 8192
 RANK = 512  # of what a layer's outputs share; at 64, half of the gain is lost
 _MIN_COST = 0.1  # of the median output's, for those that other text uses and this text did not
 _MAX_EMPHASIS = 4.0  # about, over the median token's
+_TESTED_SHARE = 4
 _POWER_STEPS = 2
 _NEGLIGIBLE = 1e-4  # of the main direction's cost; short operands leave about this much noise
 
@@ -44,6 +48,7 @@ class Fisher(NamedTuple):
     first_token: float  # the size of its gradient, over that of the others
     emphases: torch.Tensor  # `[sequences, T, 1]`, of those that were measured
     sizes: Sizes | None = None  # of the input's channels, for smoothing
+    loss: float | None = None  # the mean KL that this layer would cause alone, once it is fitted
 
     def emphasis(self, batch: Batch) -> torch.Tensor:
         """How much each token's errors matter. Those not measured get 1."""
@@ -54,9 +59,16 @@ class Fisher(NamedTuple):
 
 
 def measure_fisher(
-    job: Job, layers: Collection[str], sequences: Sequence[torch.Tensor], is_for_smoothing: bool
+    job: Job,
+    layers: Collection[str],
+    sequences: Sequence[torch.Tensor],
+    is_for_smoothing: bool,
+    estimated: Mapping[str, Operation] | None = None,
 ) -> None:
-    """Store that of those `layers` that are not experts, and that gradients reach."""
+    """Store that of those `layers` that are not experts, and that gradients reach.
+
+    Those in `estimated` get a `loss`.
+    """
     if job.store.has(_KEY):
         return
     dense = dict.fromkeys(path for path in layers if not EXPERT_NAME.fullmatch(path))
@@ -68,7 +80,8 @@ def measure_fisher(
                     step.differentiate((), lambda *_: None)
                 else:
                     names = list(within(step.prefix, dense))
-                    job.store.put(key, _measure(job, step, names, len(sequences), is_for_smoothing))
+                    wanted = is_for_smoothing, within(step.prefix, estimated or {})
+                    job.store.put(key, _measure(job, step, names, len(sequences), *wanted))
     except NoGradientsError as error:
         warnings.warn(
             f"the model gives no gradients ({error}), so all of a layer's errors count alike",
@@ -86,12 +99,20 @@ def stored_fisher(job: Job, prefix: str) -> dict[str, Fisher]:
             float(tree["first_token"]),
             tree["emphases"],
             Sizes(**tree["sizes"]) if "sizes" in tree else None,
+            float(tree["loss"]) if "loss" in tree else None,
         )
         for name, tree in (job.store.get(f"{_KEY}-{prefix}") or {}).items()
     }
 
 
-def _measure(job: Job, step: Step, names: list[str], count: int, is_for_smoothing: bool) -> Tree:
+def _measure(
+    job: Job,
+    step: Step,
+    names: list[str],
+    count: int,
+    is_for_smoothing: bool,
+    estimated: Mapping[str, Operation],
+) -> Tree:
     """The ranks deal out the groups of layers that read one input."""
     trace, device, ranks = Trace(step.block, step.probe), device_of(step.block), job.ranks
     groups = trace.groups([name for name in names if name in trace.inputs])
@@ -103,7 +124,8 @@ def _measure(job: Job, step: Step, names: list[str], count: int, is_for_smoothin
             rows = torch.cat([rows_of(seen[name][-1].gradient) for name in group], dim=1)
             if (whole := batch.by_sequence(rows)) is not None:
                 gradients[group[0]].append(parked(whole))
-                if is_for_smoothing and (x := seen[group[0]][-1].input) is not None:
+                x = seen[group[0]][-1].input
+                if x is not None and (is_for_smoothing or group[0] in estimated):
                     inputs[group[0]].append(parked(rows_of(x)))
 
     def weights(group: list[str]) -> list[torch.Tensor]:
@@ -120,13 +142,20 @@ def _measure(job: Job, step: Step, names: list[str], count: int, is_for_smoothin
     found: Tree = {}
     for group, outputs, x in own:
         outputs, sizes = outputs.to(device).float(), {}
-        if x is not None and outputs.any():
-            input_gradients = product(rows_of(outputs), torch.cat(weights(group)))
-            sizes = weighted_sizes(x.to(device).float(), input_gradients)._asdict()
+        x, weight = None if x is None else x.to(device).float(), torch.cat(weights(group))
+        if x is not None and is_for_smoothing and outputs.any():
+            sizes = weighted_sizes(x, product(rows_of(outputs), weight))._asdict()
+        is_estimated = x is not None and group[0] in estimated and len(outputs) > 1
+        last = outputs[-max(len(outputs) // _TESTED_SHARE, 1) :].clone() if is_estimated else None
         if joint := _summary(outputs):
+            share = {}
+            if x is not None and last is not None:
+                x = x.view(len(outputs), -1, x.shape[-1])
+                loss = _fitted_loss(weight, estimated[group[0]], joint, x, last)
+                share = {"loss": loss / len(group)}
             parts = (each.split(list(map(len, weights(group)))) for each in joint.costs)
             for name, *costs in zip(group, *parts, strict=True):
-                found[name] = {
+                found[name] = share | {
                     "costs": OutputCosts(*(each.clone() for each in costs))._asdict(),
                     "first_token": torch.tensor(joint.first_token),
                     # If some sequences took another branch, the others cannot be told apart.
@@ -134,6 +163,29 @@ def _measure(job: Job, step: Step, names: list[str], count: int, is_for_smoothin
                     "sizes": sizes,
                 }
     return {name: tree for each in ranks.each(found) for name, tree in each.items()}
+
+
+def _fitted_loss(
+    weight: torch.Tensor,
+    operation: Operation,
+    fisher: Fisher,
+    inputs: torch.Tensor,
+    gradients: torch.Tensor,
+) -> torch.Tensor:
+    """Fit roughly on the first sequences, and measure on the last, whose `gradients` these are.
+
+    RTN's loss is a poor guide, since fitting takes far more off some layers than off others.
+    """
+    fitted, tested = inputs.split([len(inputs) - len(gradients), len(gradients)])
+    emphasis = fisher.emphasis(Batch(fitted[..., 0], 0, fitted.shape[1])).to(inputs.device)
+    regression = Regression(weight)
+    regression.add(0, fitted, fitted, token_shares(fitted, fisher.first_token) * emphasis)
+    error = gptq.likely_result(*regression.solve(), operation.rotate) - weight
+    rounded = rounded_input(operation, tested)
+    change = product(rounded, error.T)
+    if operation.scheme.rounds_inputs:
+        change += product(rounded - tested, weight.T)
+    return (change * gradients).sum(-1).square().mean().cpu() / 2
 
 
 def _summary(gradients: torch.Tensor) -> Fisher | None:

@@ -24,7 +24,7 @@ from mxfp4_linear.calibration.methods.rounding import (
 )
 from mxfp4_linear.calibration.ranks import ALONE, Ranks
 from mxfp4_linear.errors import MXFP4Error
-from mxfp4_linear.format import BLOCK_SIZE, FLOAT8_MAX, SMALLEST_TOKEN_TOP, quantize
+from mxfp4_linear.format import BLOCK_SIZE, FLOAT8_MAX, SMALLEST_TOKEN_TOP, dequantize, quantize
 from mxfp4_linear.operation import FP8, W4A16, Operation
 
 # Shares of the mean diagonal, tried in turn until the Hessian can be factorized.
@@ -98,6 +98,14 @@ def fit_together(
         else:
             fits.append(Fit(*quantize(rounded[index, back].T), error))
     return fits
+
+
+def likely_result(weight: torch.Tensor, hessian: torch.Tensor, rotate: bool) -> torch.Tensor:
+    """A weight whose error is like that of `fit`, at once: RTN's error, handed on as GPTQ would."""
+    order, columns, _, factor = _prepared(weight, hessian, rotate, ALONE)
+    errors = dequantize(*quantize(columns.T)) - columns.T
+    errors = product(errors, factor.div_(factor.diagonal()[:, None].clone()))[:, order.argsort()]
+    return weight + (rotated(errors) if rotate else errors)
 
 
 def _prepared(
