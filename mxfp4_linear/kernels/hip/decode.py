@@ -182,11 +182,14 @@ def _max_depth(problem: Problem, plan: DecodePlan) -> int:
 
 
 def _suits(problem: Problem, plan: DecodePlan) -> bool:
+    operation = problem.operation
     return (
         # gfx942 also puts each block of x in the order of the decoded weights.
         (not plan.staged or stage.has_work(problem) or not card.has_fp4(problem))
         # With a norm's operands in the ring, more rows would come close to spilling.
-        and (plan.staged or not problem.operation.norm or plan.all_rows(problem) <= 64)
+        and (plan.staged or not operation.norm or plan.all_rows(problem) <= 64)
+        # On gfx942, the descriptors of a gate and of a residual spill scalar registers.
+        and (plan.staged or card.has_fp4(problem) or not (operation.gated and operation.residual))
         and plan.exchange_bytes(problem) <= MAX_EXCHANGE_BYTES[problem.architecture.name]
         and plan.split(problem.k).count == plan.splits
         and (plan.splits == 1 or plan.tiles(problem) < problem.architecture.compute_units)
