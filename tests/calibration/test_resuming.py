@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 import signal
 from functools import partial
 
@@ -32,9 +33,15 @@ def test_kills_at_random_moments_leave_the_bytes_of_an_undisturbed_run(kills, tm
 
     whole, chance, stages = convert("whole"), random.Random(0), set()
     assert "calibrated, smoothed" in whole.output
-    for _ in range(kills):  # catching up takes about this share of a whole run
-        assert convert("out", chance.randrange(whole.steps * 2 // 5)).status == -signal.SIGKILL
+    killed = 0
+    while killed < kills:  # early enough that it takes many runs to finish
+        status = convert("out", chance.randrange(whole.steps // 3)).status
+        assert status in (0, -signal.SIGKILL)
+        killed += status != 0
         stages.add(len(list(tmp_path.glob("out.calibrating/*.safetensors"))))
+        if (tmp_path / "out").exists():
+            assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+            shutil.rmtree(tmp_path / "out")
     last = convert("out")
     assert (last.status, "Resuming from" in last.output) == (0, True)
     assert len(stages) > kills // 5
