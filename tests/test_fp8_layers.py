@@ -69,7 +69,7 @@ def test_a_layer_computes_its_definition_and_keeps_it_through_casts_and_copies()
         ("qwen2", "self_attn", {}),
         ("qwen2", "down_proj", {"scheme": "w4a4"}),
         ("qwen2", "gate_up_proj", {"rotate": True}),
-        ("gpt2", "c_proj", {}),
+        ("gpt_neox", "dense", {}),
         ("mixtral", "layers.1.*experts", {}),
         ("gpt_oss", "self_attn", {"scheme": "w4a16"}),
     ],
@@ -154,3 +154,12 @@ def test_a_sources_blocks_stay_as_they_are(cli, monkeypatch, tmp_path):
 def test_what_cannot_be_served_is_refused(source, patterns, message, tmp_path):
     with pytest.raises(MXFP4Error, match=message):
         convert(source, tmp_path / "out", scheme_for=patterns)
+
+
+@pytest.mark.parametrize(
+    ("kind", "pattern"), [("gpt2", "c_proj"), ("gpt_oss", "layers.0.*experts")]
+)
+def test_layers_that_engines_would_misread_in_fp8_are_refused(kind, pattern, tmp_path):
+    tiny_model(kind).save_pretrained(tmp_path / "in")
+    with pytest.raises(MXFP4Error, match=r"engines .* in FP8"):
+        convert(tmp_path / "in", tmp_path / "out", scheme_for={pattern: "fp8"})

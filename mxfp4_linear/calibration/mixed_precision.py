@@ -23,7 +23,7 @@ from mxfp4_linear.checkpoints.conversion_plan import ConversionPlan
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import MXFP4_BITS
 from mxfp4_linear.operation import FP8, W4A16, Operation
-from mxfp4_linear.recipe.architectures import EXPERT_NAME, experts_form, fused_name
+from mxfp4_linear.recipe.architectures import can_be_fp8, fused_name
 from mxfp4_linear.recipe.names import NamePatterns
 from mxfp4_linear.recipe.selection import Reasons, fused_groups
 
@@ -86,7 +86,7 @@ class Budget:
     def _choose(self, plan: ConversionPlan, losses: Mapping[str, float]) -> Reasons:
         """Float is for what engines take in no FP8, and for a budget that outlasts all the rest."""
         in_float = f"loses most, and --bits {self.bits:g} has room"
-        has_fp8_experts = not experts_form(plan.source.checkpoint.text_config).interleaved
+        config = plan.source.checkpoint.text_config
 
         def bits(name: str, form: str | None) -> float:
             layer = plan.quantized[name]
@@ -109,7 +109,7 @@ class Budget:
         room = (self.bits - MXFP4_BITS) * weights
         chosen: Reasons = {}
         forms = {
-            group: FP8.name if has_fp8_experts or not EXPERT_NAME.fullmatch(names[0]) else in_float
+            group: FP8.name if can_be_fp8(names[0], config) else in_float
             for group, names in groups.items()
         }
         order = sorted(groups, key=lambda group: -losses[group] / cost(group, forms[group]))

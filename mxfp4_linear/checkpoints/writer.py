@@ -26,11 +26,13 @@ from mxfp4_linear.format import BLOCK_SIZE, ROTATION_KEY
 from mxfp4_linear.operation import FP8, W4A16, Operation, scheme_named
 from mxfp4_linear.recipe.architectures import (
     EXPERT_NAME,
+    can_be_fp8,
     experts_form,
     fused_name,
     sglang_draft_names,
     vllm_names,
 )
+from mxfp4_linear.recipe.names import summarize
 from mxfp4_linear.recipe.selection import (
     check_groups_agree,
     is_head,
@@ -69,8 +71,10 @@ class Output:
         self._model_config = text_config(model_config)
         self._model_type = model_config.get("model_type")
         is_interleaved = experts_form(self._model_config).interleaved
-        if is_interleaved and any(map(EXPERT_NAME.fullmatch, self.fp8)):
-            raise MXFP4Error("engines load gpt-oss's experts in MXFP4 or in float, but not in FP8")
+        if misread := [name for name in self.fp8 if not can_be_fp8(name, self._model_config)]:
+            raise MXFP4Error(
+                f"engines cannot load {summarize(misread)} in FP8; keep them MXFP4, or ignore them"
+            )
         self._interleaves = is_interleaved and any(map(EXPERT_NAME.fullmatch, operations))
         self._has_head = any(map(is_head, operations))
         self.rotate = any(operation.rotate for operation in operations.values())

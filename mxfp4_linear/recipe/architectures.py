@@ -213,6 +213,12 @@ def is_conv1d_weight(layer: str, config: Mapping[str, Any]) -> bool:
     return config.get("model_type") in _CONV1D_MODELS and layer.endswith(_CONV1D_LAYERS)
 
 
+def can_be_fp8(layer: str, config: Mapping[str, Any]) -> bool:
+    """Engines load gpt-oss's experts in no FP8, and would transpose a `Conv1D`'s."""
+    is_interleaved = experts_form(config).interleaved and EXPERT_NAME.fullmatch(layer)
+    return not (is_interleaved or is_conv1d_weight(layer, config))
+
+
 def is_draft(name: str, config: Mapping[str, Any]) -> bool:
     """Whether a layer or a tensor is of a draft (MTP) block, for speculative decoding."""
     return bool(_DRAFT_PART.search(name) or _in_trailing_block(name, config))

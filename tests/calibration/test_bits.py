@@ -52,12 +52,13 @@ def test_bits_and_schemes_by_layer_need_no_text(cli, source_with_tokenizer, tmp_
     assert [layer.scheme for name, layer in layers.items() if "down" in name] == ["w4a8"] * 2
 
 
-def test_experts_that_engines_take_in_no_fp8_are_left_in_float(ids_file, tmp_path):
-    tiny_model("gpt_oss").bfloat16().save_pretrained(tmp_path / "in")
+@pytest.mark.parametrize(("kind", "part"), [("gpt_oss", "experts"), ("gpt2", "c_")])
+def test_layers_that_engines_take_in_no_fp8_are_left_in_float(kind, part, ids_file, tmp_path):
+    tiny_model(kind).bfloat16().save_pretrained(tmp_path / "in")
     budget = Budget(15, Calibration(ids_file))
     plan = convert(tmp_path / "in", tmp_path / "out", scheme="w4a8", high_precision=budget).plan
-    assert not any("experts" in name for name in plan.fp8)
-    assert any("experts" in name and "--bits" in why for name, why in plan.skipped.items())
+    assert not any(part in name for name in plan.fp8)
+    assert any(part in name and "--bits" in why for name, why in plan.skipped.items())
 
 
 @pytest.mark.parametrize(("kind", "pattern"), [("qwen2", "down_proj"), ("mixtral", "1.*experts")])

@@ -31,6 +31,7 @@ class Engine:
     name: str
     wheels: list[str]  # installed without their dependencies, which would bring CUDA
     variables: dict[str, str]
+    shimmed: list[str]  # they import only with our shims, so the environment alone lacks them
 
     @property
     def folder(self):
@@ -43,7 +44,7 @@ class Engine:
 
 VLLM = Engine(
     "vllm",
-    ["vllm==0.36.0", TORCHVISION, "timm==1.0.32"],
+    ["vllm==0.36.0"],
     {
         "TRITON_INTERPRET": "1",
         "VLLM_CACHE_ROOT": str(HOME / "vllm-cache"),
@@ -53,11 +54,13 @@ VLLM = Engine(
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_TARGET_DEVICE": "cpu",
     },
+    [TORCHVISION, "timm==1.0.32"],
 )
 SGLANG = Engine(
     "sglang",
-    ["sglang==1.0.1", TORCHVISION],
+    ["sglang==1.0.1"],
     {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1"},
+    [TORCHVISION],
 )
 ENGINES = {engine.name: engine for engine in (VLLM, SGLANG)}
 
@@ -86,7 +89,7 @@ def main():
 def build(engine):
     requirements = HERE / "requirements" / f"{engine.name}.txt"
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    settings = [TORCH, TRITON, engine.wheels, HOME, requirements.read_text()]
+    settings = [TORCH, TRITON, engine.wheels, engine.shimmed, HOME, requirements.read_text()]
     settings += [project["dependencies"], project["entry-points"]]
     settings.append(project["optional-dependencies"]["transformers"])
     digest = hashlib.sha256(repr(settings).encode()).hexdigest()
@@ -101,6 +104,7 @@ def build(engine):
     triton = [TRITON] if "+cpu" in torch.name else []
     run(*install, torch, *triton, "pytest", "-r", requirements, "-e", f"{ROOT}[transformers]")
     run(*install, "--no-deps", *engine.wheels)
+    run(*install, "--no-deps", "--target", engine.folder / "shimmed", *engine.shimmed)
     stamp.write_text(digest)
 
 
@@ -120,7 +124,9 @@ def test(engine, arguments):
 
 
 def run_in(engine, module, *arguments):
-    path = os.pathsep.join(map(str, (HERE / "shims" / engine.name, ROOT)))
+    path = os.pathsep.join(
+        map(str, (HERE / "shims" / engine.name, engine.folder / "shimmed", ROOT))
+    )
     variables = os.environ | COMMON_VARIABLES | engine.variables | {"PYTHONPATH": path}
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # each process would compile the engine again
     command = [engine.python, "-m", module, *arguments]

@@ -151,7 +151,9 @@ def test_a_missing_tensor_is_refused(driver, llama, tmp_path, format_name, membe
         pass
 
 
-def test_gpt_2_whose_loaders_transpose_each_weight_is_refused(driver, tmp_path):
+def test_gpt_2_whose_loaders_transpose_each_weight_is_refused(driver, monkeypatch, tmp_path):
+    # We would not write it, but another tool may.
+    monkeypatch.setattr("mxfp4_linear.checkpoints.writer.can_be_fp8", lambda *_: True)
     config = transformers.GPT2Config(vocab_size=128, n_embd=128, n_layer=1, n_head=4)
     family = models.Family(transformers.GPT2LMHeadModel(config), tmp_path)
     checkpoint = family.converted(scheme_for={"attn.c_proj": "fp8"})
