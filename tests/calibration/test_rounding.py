@@ -20,7 +20,7 @@ def regression_of(weight, inputs, exact=None, shortfall=None):
     for part, rows in enumerate(torch.arange(len(inputs)).chunk(4)):
         wanted = inputs if exact is None else exact
         lacking = None if shortfall is None else shortfall[rows]
-        regression.add(part % 2, inputs[rows], wanted[rows], torch.ones(len(rows), 1), lacking)
+        regression.add(part % 2, inputs[rows], wanted[rows], inputs.new_ones(len(rows), 1), lacking)
     return regression
 
 

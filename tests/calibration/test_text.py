@@ -6,6 +6,7 @@ import lzma
 import os
 import sys
 import tracemalloc
+from functools import partial
 
 import datasets
 import pytest
@@ -20,6 +21,8 @@ from mxfp4_linear.calibration.data.records import Chat, Ids, passages
 from mxfp4_linear.calibration.data.tokens import Encoder, token_sequences
 from mxfp4_linear.checkpoints.files.checkpoint import Checkpoint
 from tests.checkpoints.helpers import CHECKPOINTS
+
+gzipped = partial(gzip.compress, mtime=0)  # the bytes name a test, so all workers need the same
 
 TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
@@ -60,12 +63,12 @@ def ids_of(text, encoder, limit=10**6, seed=None):
         ("a.txt", codecs.BOM_UTF8 + "\r\né,\r\nb\r\n".encode()),
         ("a.txt", "é,\rb".encode("utf-16")),
         ("a.txt", "é,\nb".encode("utf-32")),
-        ("a.txt.gz", gzip.compress("é,\nb".encode("utf-16"))),
+        ("a.txt.gz", gzipped("é,\nb".encode("utf-16"))),
         ("a.txt", b'\n{"text": "\\u00e9,\\nb", "id": 4}\r\n\r\n'),
         ("a.JSONL", b'"\\u00e9,\\nb"\n{"text": null}'),
         ("a.json", b'[\n {"score": NaN, "content":\n "\\u00e9,\\nb"}\n]'),
         ("a.json", b'{"text": ""}\n{\n"text": " "\n}{"Text": "\\u00e9,\\nb"}'),
-        ("a.json.gz", gzip.compress(RECORD)),
+        ("a.json.gz", gzipped(RECORD)),
         ("a.jsonl.bz2", bz2.compress(RECORD)),
         ("a.jsonl.xz", lzma.compress(RECORD)),
         ("a.csv", 'id,text,label\n1,"é,\nb",0\n'.encode()),
@@ -172,7 +175,7 @@ def test_a_huge_record_is_refused_before_it_is_held(tmp_path, monkeypatch):
         ("a.json", b"[" + b'"word",' * 20_000, "not valid JSON"),
         ("a.jsonl", b'{"input_ids": [1, 128]}', "token id 128 is outside the vocabulary"),
         ("a.jsonl", b'{"input_ids": [1, 2], "attention_mask": [1]}', "as long as input_ids"),
-        ("a.json.gz", gzip.compress(RECORD * 99)[:-9], "cannot decompress it"),
+        ("a.json.gz", gzipped(RECORD * 99)[:-9], "cannot decompress it"),
         ("a.txt.gz", b"not compressed", "a.txt.gz: cannot read it"),
         ("a.txt", None, "a.txt: the file is missing"),
     ],
