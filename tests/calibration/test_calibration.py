@@ -68,8 +68,8 @@ def test_calibration_keeps_the_models_function(kind, ids_file, tmp_path, monkeyp
     assert any(t.ndim == 1 and not torch.equal(t, after[name]) for name, t in before.items())
 
 
-@pytest.mark.parametrize("kind", ["mistral", "qwen2_moe"])
-def test_only_one_block_is_in_memory_at_a_time(kind, cli, ids_file, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("kind", "passes"), [("mistral", 1), ("qwen2_moe", 2)])
+def test_only_one_block_is_in_memory_at_a_time(kind, passes, cli, ids_file, tmp_path, monkeypatch):
     """Not even a layer that stays in float is read before its block's turn."""
     filled_copy, weights, in_memory = Skeleton.filled_copy, [], []
 
@@ -84,7 +84,8 @@ def test_only_one_block_is_in_memory_at_a_time(kind, cli, ids_file, tmp_path, mo
     monkeypatch.setattr(Skeleton, "filled_copy", watch)
     options = "--calibration", ids_file, "--bits", 5, "--ignore", "self_attn"
     assert cli("convert", tmp_path / "in", tmp_path / "out", *options).status == 0
-    assert in_memory == list("0110" * 2 + "01")  # forward and back twice, and then to be fitted
+    # Forward and back, again for the loss of any experts, and then to be fitted.
+    assert in_memory == list("0110" * passes + "01")
 
 
 def test_a_model_that_cannot_run_the_text_gets_a_message(ids_file, tmp_path):

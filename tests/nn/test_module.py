@@ -192,7 +192,9 @@ def test_autocast_casts_the_input_and_nothing_else(layer):
     assert torch.equal(y, layer(X))
 
 
-def test_reference_holds_only_a_slice_of_the_weight_in_float():
+def test_reference_holds_only_a_slice_of_the_weight_in_float(monkeypatch):
+    monkeypatch.setenv("MXFP4_LINEAR_BACKEND", "reference")
+
     class LargestFloat(TorchDispatchMode):
         elements = 0
 
