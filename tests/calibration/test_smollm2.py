@@ -27,7 +27,7 @@ def test_plain_rounding_agrees_with_an_independent_implementation(scheme, indepe
     assert perplexity == pytest.approx(independent, rel=0.03)
 
 
-@pytest.mark.parametrize(("scheme", "largest_kl"), [("w4a16", 0.10), ("w4a4", 0.32)])
+@pytest.mark.parametrize(("scheme", "largest_kl"), [("w4a16", 0.10), ("w4a4", 0.30)])
 def test_rotation_and_calibration_on_unrelated_text(scheme, largest_kl, tmp_path):
     for name, rows in IDS.items():
         (tmp_path / name).write_text("\n".join(json.dumps({"input_ids": row}) for row in rows))
