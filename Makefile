@@ -24,7 +24,7 @@ test-engines: environment-demo
 	$(BIN)/python tests/engines/run.py
 
 test-tools: environment-tools
-	.venv-tools/bin/python -m pytest -m tools
+	.venv-tools/bin/python -m pytest -m tools tests/checkpoints tests/calibration
 
 test-architectures: environment-demo
 	$(BIN)/python tests/engines/run.py --architectures
