@@ -1,66 +1,153 @@
-"""Estimate the time and memory of `convert --calibrate` for a large model's shape.
+"""Estimate the time of `convert --calibrate` for a large model's shape.
 
 python benchmarks/calibration.py llama      # Llama-3-8B
 python benchmarks/calibration.py moe        # Qwen3-30B-A3B
 
-The real command runs on random weights with few blocks, and again with twice as many. The time for
-the whole model is on the line through those two. The sources take up to 11 GB of `--folder`.
+The real command runs once, on random weights with a few blocks, and its progress reports time its
+stages. Each stage is then scaled to the whole model, erring on the slow side:
+
+- Starting Python's libraries and the GPU, and the check against RTN, count once.
+- Loading the model to generate with is scaled by its bytes.
+- Generating, the forward pass of the gradients, and writing are scaled by the blocks, as if the
+  embeddings and the head took no time.
+- The backward pass and the fitting count their first block as it was, with the set-up, and every
+  other as the slowest of the rest.
+
+The source is in the page cache. The command reads it four times, so add that for a slow disk.
 """
 
 import argparse
 import json
-import os
-import subprocess
+import math
+import multiprocessing
+import resource
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
-import torch
-from random_models import COMMON, MODELS, random_checkpoint
-from safetensors.torch import save_file
+from random_models import COMMON, MODELS, random_checkpoint, weight_shapes
 
 BLOCKS = {"llama": 32, "moe": 48, "llama-70b": 80}
 
 
+def config_of(model, blocks):
+    return COMMON | MODELS[model] | {"num_hidden_layers": blocks}
+
+
 def write_source(config, folder):
+    import torch
+    from safetensors.torch import save_file
+
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tensors = {name: tensor.cpu() for name, tensor in random_checkpoint(config, False, device)}
-    torch.cuda.empty_cache()
     folder.mkdir()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def measure(config, parent):
-    """Return the command's seconds, and its peak on the host in bytes."""
-    with tempfile.TemporaryDirectory(dir=parent) as name:
-        write_source(config, source := Path(name, "source"))
-        arguments = ["convert", source, Path(name, "out"), "--calibrate"]
-        started = time.perf_counter()
-        process = subprocess.Popen([sys.executable, "-m", "mxfp4_linear", *arguments])
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            sys.exit("the conversion failed")
-        return time.perf_counter() - started, usage.ru_maxrss * 1024
+def timed_command(source, destination):
+    """Return the seconds from the start to each progress report, by stage."""
+    started, times = time.perf_counter(), defaultdict(list)
+
+    def note(stage):
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        times[stage].append(time.perf_counter() - started)
+
+    @contextmanager
+    def noting(description, is_shown):
+        with progress_bar(description, is_shown) as show:
+
+            def progress(done, total, stage=description):
+                note(stage)
+                show(done, total, stage)
+
+            yield progress
+
+    import torch
+    import transformers
+
+    import mxfp4_linear.calibration.streamed  # noqa: F401
+    from mxfp4_linear import cli
+    from mxfp4_linear.cli._display import progress_bar
+
+    getattr(transformers, json.loads((source / "config.json").read_text())["architectures"][0])
+    note("Started")
+    with mock.patch("mxfp4_linear.cli.convert.progress_bar", noting):
+        cli.build_app()(
+            ["convert", str(source), str(destination), "--calibrate"], standalone_mode=False
+        )
+    note("Ended")
+    return times
+
+
+def stages(times, model, few):
+    """Yield each one's name, its seconds, and those estimated for the whole model."""
+    whole = BLOCKS[model]
+    small, large = (
+        sum(math.prod(shape) for _, shape in weight_shapes(config_of(model, blocks)))
+        for blocks in (few, whole)
+    )
+
+    def scaled(name, start, end, factor=1):
+        return name, end - start, (end - start) * factor
+
+    def by_block(name, start, ends):
+        first, *rest = (end - before for before, end in pairwise([start, *ends]))
+        return name, ends[-1] - start, first + (whole - 1) * max(rest)
+
+    (started,), (ended,) = times["Started"], times["Ended"]
+    text, gradients, fits = times["Generating text"], times["Measuring gradients"], times["Fitting"]
+    yield scaled("Starting", 0, started)
+    yield scaled("Loading", started, text[0], large / small)
+    yield scaled("Generating text", text[0], text[-1], whole / few)
+    yield scaled("Gradients, forward", text[-1], gradients[few - 1], whole / few)
+    yield by_block("Gradients, back", gradients[few - 1], gradients[few:])
+    yield by_block("Fitting", gradients[-1], fits)
+    yield scaled("Checking", fits[-1], times["Converting"][0])
+    yield scaled("Writing", times["Converting"][0], ended, whole / few)
+
+
+def report(times, model, few):
+    import torch
+
+    rows = list(stages(times, model, few))
+    rows.append(("All", *map(sum, list(zip(*rows, strict=True))[1:])))
+    print(f"| Stage | {few} blocks, measured | {BLOCKS[model]} blocks, estimated |\n|---|---|---|")
+    for name, measured, estimated in rows:
+        print(f"| {name} | {measured:.1f} s | {estimated:.0f} s |")
+    peaks = f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB on the host"
+    where = "CPU"
+    if torch.cuda.is_available():
+        where = torch.cuda.get_device_name()
+        peaks += f", {torch.cuda.max_memory_allocated() / 1e9:.1f} GB on the GPU"
+    print(f"{where}: about {rows[-1][2] / 60:.1f} minutes. Peaks with {few} blocks: {peaks}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", choices=BLOCKS)
-    parser.add_argument("--blocks", type=int, default=4, help="in the smaller of the two runs")
-    parser.add_argument("--folder", help="for the sources and the results")
+    parser.add_argument("--blocks", type=int, default=4, help="that the command runs on")
+    parser.add_argument("--folder", help="for the source and the result")
     options = parser.parse_args()
-    few, whole, times = options.blocks, BLOCKS[options.model], []
-    for blocks in (few, 2 * few):
-        config = COMMON | MODELS[options.model] | {"num_hidden_layers": blocks}
-        seconds, peak = measure(config, options.folder)
-        print(f"{blocks} blocks: {seconds:.0f} s, and {peak / 1e9:.1f} GB on the host", flush=True)
-        times.append(seconds)
-    each = (times[1] - times[0]) / few
-    where = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    minutes = (times[0] + each * (whole - few)) / 60
-    print(f"{where}: {each:.1f} s a block, so about {minutes:.1f} minutes for {whole}")
+    if options.blocks < 2:
+        parser.error("--blocks must be 2 or more, since the first also takes the set-up")
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        source = Path(folder, "source")
+        # Apart, so that the command starts cold and the peaks are its own.
+        writer = multiprocessing.Process(
+            target=write_source, args=(config_of(options.model, options.blocks), source)
+        )
+        writer.start()
+        writer.join()
+        if writer.exitcode:
+            sys.exit("the source could not be written")
+        report(timed_command(source, Path(folder, "out")), options.model, options.blocks)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from mxfp4_linear.calibration.backward import NoGradientsError
-from mxfp4_linear.calibration.blocks import Blockwise
+from mxfp4_linear.calibration.blocks import Blockwise, without_cudnn_attention
 from mxfp4_linear.calibration.data.corpus import Corpus, Text
 from mxfp4_linear.calibration.data.held_out import answers_to, held_out_text
 from mxfp4_linear.calibration.data.tokens import Encoder, token_sequences
@@ -52,6 +52,7 @@ class Evaluation:
 
 
 @torch.no_grad()
+@without_cudnn_attention()
 def evaluate(
     checkpoints: Sequence[Location],
     against: Location,

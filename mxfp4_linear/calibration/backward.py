@@ -119,7 +119,7 @@ def _differentiate(
     wanted = [*inputs, *(output for *_, output in calls)]
     if not (reached and wanted):
         return call, {}
-    found = torch.autograd.grad(
+    found = _gradients(
         [outputs[place] for place in reached],
         wanted,
         [known[place].to(outputs[place]) for place in reached],
@@ -130,6 +130,12 @@ def _differentiate(
     for (name, x, output), gradient in zip(calls, found[len(inputs) :], strict=True):
         seen.setdefault(name, []).append(Seen(x, output.detach(), gradient))
     return call, seen
+
+
+def _gradients(*args: Any, **options: bool) -> tuple[torch.Tensor, ...]:
+    """On this thread. Autograd's own has no CUDA context at first, of which cuBLAS warns."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.grad(*args, **options)
 
 
 @contextmanager
@@ -205,9 +211,7 @@ class _Tape:
     def send_back(self, outputs: Sequence[Any], gradients: Sequence[torch.Tensor]) -> None:
         """Carry gradients as far as the outputs of earlier blocks."""
         if outputs:
-            torch.autograd.grad(
-                outputs, self._anchor, gradients, retain_graph=True, allow_unused=True
-            )
+            _gradients(outputs, self._anchor, gradients, retain_graph=True, allow_unused=True)
 
     @torch.enable_grad()
     def _export(

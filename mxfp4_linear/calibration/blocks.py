@@ -106,8 +106,23 @@ def is_mostly_free(device: torch.device, share: float = 0.75) -> bool:
     """Whether this is a GPU, with that share left of what this process could have."""
     if device.type != "cuda":
         return False
-    ours = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    return torch.cuda.memory_allocated(device) < (1 - share) * ours
+    return torch.cuda.memory_allocated(device) < (1 - share) * gpu_memory(device)
+
+
+def gpu_memory(device: torch.device) -> int:
+    """The bytes that this process could have, with those that it has."""
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Torch prefers it on Hopper, but it takes some 50 ms to plan for each new length."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
 
 
 def watching(block: nn.Module, watchers: Mapping[str, Callable[..., None]]) -> ExitStack:

@@ -41,7 +41,7 @@ class LazySource:
         """What lies around the blocks is at `home`. They are taken to `device`, as `dtype`."""
         self._source, self._needed = source, needed
         self.layers: dict[str, Placed[FloatLayer]] = {}  # by path
-        held = lazy_dtype(source, home)
+        held = dtype if home.type == "cuda" else lazy_dtype(source, home)
         self.model = _lazy_model(source.checkpoint, self._defer, home, held, device, dtype)
 
     def path_of(self, name: str) -> str | None:

@@ -11,9 +11,8 @@ import torch
 from torch import nn
 
 from mxfp4_linear.calibration.backward import NoGradientsError
-from mxfp4_linear.calibration.blocks import HOST, ModelError, advising, within
+from mxfp4_linear.calibration.blocks import ModelError, advising, within
 from mxfp4_linear.calibration.job import Job
-from mxfp4_linear.calibration.lazy_models import LazySource
 from mxfp4_linear.calibration.methods.fisher import measure_fisher, stored_fisher
 from mxfp4_linear.calibration.methods.products import fast_products
 from mxfp4_linear.calibration.methods.sensitivity import layer_losses, unit_of
@@ -60,7 +59,7 @@ class Budget:
         self, plan: ConversionPlan, device: torch.device, sequences: list[torch.Tensor]
     ) -> dict[str, float]:
         """By the groups that engines fuse."""
-        source = LazySource(plan.source, plan.rounded, HOST, device, torch.float32)
+        source = self.calibration.source(plan, device)
         job, layers = self.calibration.job(plan, source), operations_by_path(plan, source)
         # FP8 layers round their inputs too, so what that loses cannot be won back.
         operations = {

@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 from mxfp4_linear.calibration.methods.gptq import Fit
-from mxfp4_linear.calibration.methods.rounding import rounded_input
-from mxfp4_linear.checkpoints.reader import round_to_nearest
+from mxfp4_linear.calibration.methods.rounding import rounded_input, rounded_weight
 from mxfp4_linear.format import dequantize, rotate_blocks
 from mxfp4_linear.model.linears import is_conv1d, linear_weight
 from mxfp4_linear.operation import FP8, Operation
@@ -58,7 +57,7 @@ def _values(operation: Operation, packed: torch.Tensor, scales: torch.Tensor) ->
 
 
 def _round_weight(operation: Operation, layer: Any, _: object) -> None:
-    values = _values(operation, *round_to_nearest(linear_weight(layer), operation)[:2])
+    values = rounded_weight(operation, linear_weight(layer))
     layer.weight.data = values.T if is_conv1d(layer) else values
 
 

@@ -9,13 +9,14 @@ from functools import partial
 import torch
 
 from mxfp4_linear import __version__
-from mxfp4_linear.calibration.blocks import HOST, advising
+from mxfp4_linear.calibration.blocks import HOST, advising, gpu_memory
 from mxfp4_linear.calibration.data.corpus import Corpus, Text
 from mxfp4_linear.calibration.data.sampling import CalibrationText, Sampling
 from mxfp4_linear.calibration.data.tokens import Encoder
 from mxfp4_linear.calibration.job import Job, StageProgress, no_progress
 from mxfp4_linear.calibration.layers import FittedBlock
 from mxfp4_linear.calibration.lazy_models import LazySource
+from mxfp4_linear.calibration.memory import memory_needed
 from mxfp4_linear.calibration.methods.gptq import Fit
 from mxfp4_linear.calibration.objective import Objective
 from mxfp4_linear.calibration.pipeline import REMEDY, Check, fit_blocks, fitted_blocks, is_kept
@@ -103,13 +104,20 @@ class Calibration:
             self._text = sampling.divided(sequences)
         return self._text
 
+    def source(self, plan: ConversionPlan, device: torch.device) -> LazySource:
+        """A GPU with room to spare also holds the hidden states, the embeddings and the head."""
+        needed = memory_needed(self.sampling(plan), plan, device.type)
+        has_room = device.type == "cuda" and needed.device + needed.host < gpu_memory(device) / 2
+        home = device if has_room else HOST
+        return LazySource(plan.source, plan.rounded, home, device, torch.float32)
+
     def job(self, plan: ConversionPlan, source: LazySource) -> Job:
         return Job(source.model, self.objective(plan), self.store, self.progress)
 
     def __call__(self, plan: ConversionPlan, device: torch.device) -> Iterator[Calibrated]:
         """Do all the work, and return what the first rank is to write."""
         text = self.text(plan, device)
-        source = LazySource(plan.source, plan.rounded, HOST, device, torch.float32)
+        source = self.source(plan, device)
         vectors = {
             f"{path}.{name.rpartition('.')[2]}": name
             for name, tensor in plan.copied.items()

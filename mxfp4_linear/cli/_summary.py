@@ -56,10 +56,11 @@ def dry_run_summary(
             f"--bits {bits:g} adds up to {format_size(int(added))}, in layers that it picks"
         )
     if calibration:
-        from mxfp4_linear.calibration.dry_run import check_calibration, memory_needed
+        from mxfp4_linear.calibration.dry_run import check_calibration
+        from mxfp4_linear.calibration.memory import memory_needed
 
         check_calibration(calibration, plan)
-        memory = memory_needed(calibration, plan, device_type)
+        memory = memory_needed(calibration.sampling(plan), plan, device_type)
         lines.append(
             f"Calibration on {memory.tokens:,} tokens needs about {format_size(memory.device)} on "
             f"the device and {format_size(memory.host)} on the host"

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from mxfp4_linear import MXFP4Config, MXFP4Error, dequantize, load_model, quantize, quantize_model
-from mxfp4_linear.calibration import pipeline
+from mxfp4_linear.calibration import pipeline, streamed
 from mxfp4_linear.calibration.live import fit_model
 from mxfp4_linear.calibration.methods import gptq
 from mxfp4_linear.calibration.methods.regression import Regression
@@ -112,6 +112,25 @@ def test_calibration_beats_plain_rounding(kind, scheme, device, ids_file, tmp_pa
         errors.append((logits(load_model(out, dtype=torch.float32)) - logits(original)).norm())
     assert errors[1] < 0.9 * errors[0]
     torch.testing.assert_close(read_tensors(out), read_tensors(tmp_path / "1"), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_a_gpu_without_room_leaves_the_hidden_states_on_the_host(ids_file, tmp_path, monkeypatch):
+    with_outliers(tiny_model("mixtral")).bfloat16().save_pretrained(tmp_path / "in")
+    homes, losses, build = [], [], streamed.LazySource
+
+    def watch(source, needed, home, *rest):
+        homes.append(home.type)
+        return build(source, needed, home, *rest)
+
+    monkeypatch.setattr(streamed, "LazySource", watch)
+    for room in (1 << 40, 0):
+        monkeypatch.setattr(streamed, "gpu_memory", lambda _, room=room: room)
+        calibrator = Calibration(ids_file)
+        convert(tmp_path / "in", tmp_path / str(room), calibrator=calibrator, device="cuda")
+        losses.append(calibrator.checks[0].calibrated)
+    assert homes == ["cuda", "cpu"]
+    assert losses[0] == pytest.approx(losses[1], rel=0.5)
 
 
 def test_the_seed_decides_the_bytes_of_an_ordinary_checkpoint(cli, source_with_tokenizer, tmp_path):

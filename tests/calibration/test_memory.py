@@ -47,6 +47,6 @@ def test_ten_times_the_blocks_take_no_more_of_the_gpu(cli, ids_file, tmp_path):
         return torch.cuda.max_memory_allocated()
 
     _, few, many = (  # the first fills the caches of graphs and workspaces
-        list(map(peak, commands(blocks, ids_file, tmp_path, "cuda"))) for blocks in (20, 2, 20)
+        list(map(peak, commands(blocks, ids_file, tmp_path, "cuda"))) for blocks in (2, 2, 20)
     )
     assert all(large < 1.1 * small for small, large in zip(few, many, strict=True))

@@ -38,6 +38,25 @@ def test_the_advice_of_a_plain_conversion_can_be_run(cli, source_with_tokenizer,
     assert "Mean KL" in cli(*measure, "--tokens", 16).out
 
 
+def test_cudnn_never_gets_to_plan_for_each_length(
+    cli, source_with_tokenizer, tmp_path, monkeypatch
+):
+    attend, allowed = torch.nn.functional.scaled_dot_product_attention, set()
+
+    def watch(*args, **kwargs):
+        allowed.add(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*args, **kwargs)
+
+    convert(source_with_tokenizer, tmp_path / "out")
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watch)
+    encoder = Encoder.of(Checkpoint.open(source_with_tokenizer))
+    generate_text(encoder, 8, 0, no_progress, tiny_model("qwen2"))
+    options = "--against", source_with_tokenizer, "--tokens", 16, "--answers", 0
+    assert cli("eval", tmp_path / "out", *options).status == 0
+    assert allowed == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def test_written_text_is_sampled_from_the_model_in_chats_and_documents(source_with_tokenizer):
     encoder = Encoder.of(Checkpoint.open(source_with_tokenizer))
     encoder.tokenizer.chat_template = "<{{ messages[0].content[:9] }}>"

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxfp4_linear import MXFP4Error, dequantize, quantize
-from mxfp4_linear.calibration.methods import gptq
+from mxfp4_linear.calibration.methods import gptq, products
 from mxfp4_linear.calibration.methods.products import fast_products
 from mxfp4_linear.calibration.methods.regression import Regression, token_shares
-from mxfp4_linear.calibration.methods.rounding import rounded_input
+from mxfp4_linear.calibration.methods.rounding import rounded_input, rounded_weight
 from mxfp4_linear.checkpoints.reader import round_to_nearest
 from mxfp4_linear.format import rotate_blocks
 from mxfp4_linear.operation import FP8, SCHEMES, W4A8, Operation
@@ -115,6 +115,19 @@ def test_outputs_cancel_one_anothers_errors_where_those_cost_most():
     assert cost(costs) < cost(None) / 1.8
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_revisiting_several_blocks_at_once_is_revisiting_each(device, monkeypatch):
+    torch.manual_seed(0)
+    inputs = torch.randn(500, 352) + torch.randn(500, 8) @ torch.randn(8, 352)
+    problem = torch.randn(24, 352).to(device), (inputs.T @ inputs).to(device)
+    monkeypatch.setattr(products, "cpu_has_bfloat16", bool)
+    together = gptq.fit(*problem)
+    monkeypatch.setattr(gptq, "_SPAN", 1)
+    assert (gptq.fit(*problem).packed == together.packed).float().mean() > 0.98
+    monkeypatch.setattr(gptq, "_REVISITS", 0)
+    assert together.errors[:, 0].sum() < 0.97 * gptq.fit(*problem).errors[:, 0].sum()
+
+
 def test_the_first_token_counts_for_more_but_no_token_for_too_much():
     rows = torch.tensor([0.5, 1, 1, 1, 30])[:, None]
     assert token_shares(rows, first=4).flatten().tolist() == pytest.approx([4, 1, 1, 1, 0.1])
@@ -131,6 +144,19 @@ def test_inputs_are_rounded_as_the_format_defines(scheme):
     x = torch.randn(8, 64)
     expected = rotate_blocks(scheme.round(rotate_blocks(x), x.dtype))
     torch.testing.assert_close(rounded_input(Operation(scheme, rotate=True), x), expected)
+
+
+@pytest.mark.parametrize("operation", [Operation(W4A8), Operation(W4A8, True), Operation(FP8)])
+def test_the_check_rounds_weights_as_convert_does(operation):
+    torch.manual_seed(0)
+    weight = (torch.randn(64, 21) * 2.0 ** torch.arange(-40, 41, 4)).bfloat16().float().T
+    codes, scales, *_ = round_to_nearest(weight, operation)
+    if operation.scheme is FP8:
+        stored = codes.view(torch.float8_e4m3fn).float() * scales
+    else:
+        stored = dequantize(codes, scales)
+    stored = rotate_blocks(stored) if operation.rotate else stored
+    assert torch.equal(rounded_weight(operation, weight), stored)
 
 
 def test_non_finite_inputs_are_refused():

@@ -14,7 +14,7 @@ import transformers
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from mxfp4_linear.calibration.blocks import explaining
+from mxfp4_linear.calibration.blocks import explaining, without_cudnn_attention
 from mxfp4_linear.calibration.data.records import Chat
 from mxfp4_linear.calibration.data.tokens import Encoder
 from mxfp4_linear.calibration.job import StageProgress
@@ -168,6 +168,7 @@ def _sample(model: Any, sampler: _Sampler, length: int) -> torch.Tensor:
     try:
         with (
             explaining("the model cannot write text"),
+            without_cudnn_attention(),
             _Float32Attention() if is_slow else nullcontext(),
         ):
             return model.generate(

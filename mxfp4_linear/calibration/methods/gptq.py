@@ -34,6 +34,7 @@ _TOP_UNDER_LARGER_SCALE = 5.0
 _REVISITS, _CHANGES_IN_A_VISIT = 3, 2  # together they take about 7% off the squared error
 _OUTPUT_GROUPS = 8  # three times as many gain 2%, in twice the time
 _MOST_BY_TABLE = 192
+_SPAN = 8  # blocks that are revisited with one product, and in one GPU graph
 _PLAIN = Operation(W4A16)
 
 
@@ -171,12 +172,12 @@ class _Rounding:
     def _revisit(self, rounded: torch.Tensor, scales: torch.Tensor, exact: torch.Tensor) -> None:
         """Change the codes that gain most in each block, given the rest. The loss can only fall."""
         errors = operand(exact - rounded)
-        for index, scale in enumerate(scales):
-            block = _block(index)
-            rows = self.hessians[:, block]
-            pull, within = product(rows, errors), rows[..., block].float()
-            (improved,) = _improve_block(rounded[:, block], scale, pull, within)
-            rounded[:, block], errors[:, block] = improved, exact[:, block] - improved
+        for first in range(0, len(scales), _SPAN):
+            span, own = _block(first, _SPAN), scales[first : first + _SPAN]
+            rows = self.hessians[:, span]
+            pull, within = product(rows, errors), rows[..., span].float()
+            (improved,) = _improve_span(rounded[:, span], own, pull, within)
+            rounded[:, span], errors[:, span] = improved, exact[:, span] - improved
 
 
 @replayed
@@ -220,18 +221,30 @@ def _round_float8(
 
 
 @replayed
-def _improve_block(
-    rounded: torch.Tensor, scale: torch.Tensor, pull: torch.Tensor, within: torch.Tensor
+def _improve_span(
+    rounded: torch.Tensor, scales: torch.Tensor, pull: torch.Tensor, within: torch.Tensor
 ) -> tuple[torch.Tensor, ...]:
-    codes, pull, energy = rounded / scale, pull / scale, within.diagonal(dim1=1, dim2=2)[..., None]
-    for _ in range(_CHANGES_IN_A_VISIT):
-        steps = to_nearest_code_(codes.addcdiv(pull, energy)).sub_(codes)
-        gains = pull.addcmul(steps, energy, value=-0.5).mul_(steps)
-        best = gains.max(1, keepdim=True).indices
-        steps = torch.zeros_like(steps).scatter_(1, best, steps.gather(1, best))
-        codes += steps
-        pull.baddbmm_(within, steps, alpha=-1)
-    return (codes * scale,)
+    moves = torch.empty_like(rounded)
+    for index, scale in enumerate(scales):
+        block, earlier = _block(index), _block(0, index)
+        own = pull[:, block]
+        if index:
+            own = own.baddbmm(within[:, block, earlier], moves[:, earlier], alpha=-1)
+        steps = _best_steps(rounded[:, block] / scale, own / scale, within[:, block, block])
+        torch.mul(steps, scale, out=moves[:, block])
+    return (rounded + moves,)
+
+
+def _best_steps(codes: torch.Tensor, pull: torch.Tensor, within: torch.Tensor) -> torch.Tensor:
+    """For each output, move the code of a block that gains most, a few times."""
+    energy, moves = within.diagonal(dim1=1, dim2=2)[..., None], torch.zeros_like(codes)
+    for change in range(_CHANGES_IN_A_VISIT):
+        now = codes + moves if change else codes
+        left = pull.baddbmm(within, moves, alpha=-1) if change else pull
+        steps = to_nearest_code_(now.addcdiv(left, energy)).sub_(now)
+        best = left.addcmul(steps, energy, value=-0.5).mul_(steps).max(1, keepdim=True).indices
+        moves.scatter_add_(1, best, steps.gather(1, best))
+    return moves
 
 
 def _by_output_group(
@@ -254,8 +267,8 @@ def _by_output_group(
     return rounded[None]
 
 
-def _block(index: int) -> slice:
-    return slice(index * BLOCK_SIZE, (index + 1) * BLOCK_SIZE)
+def _block(index: int, count: int = 1) -> slice:
+    return slice(index * BLOCK_SIZE, (index + count) * BLOCK_SIZE)
 
 
 def _act_order(energy: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,8 @@ import torch
 
 Step = Callable[..., tuple[torch.Tensor, ...]]
 
+_MOST_GRAPHS = 48
+
 
 def replayed(function: Step) -> Step:
     """It takes float32 tensors and must not read their values on the host.
@@ -19,6 +21,8 @@ def replayed(function: Step) -> Step:
     def call(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if not tensors[0].is_cuda:
             return function(*tensors)
+        if _captured.cache_info().currsize == _MOST_GRAPHS:
+            _captured.cache_clear()  # all at once, since they share cuBLAS's workspace
         shapes = tuple(tensor.shape for tensor in tensors)
         graph, inputs, outputs = _captured(
             function, shapes, tensors[0].device, threading.get_ident()
@@ -31,15 +35,21 @@ def replayed(function: Step) -> Step:
     return call
 
 
-@functools.lru_cache(maxsize=32)
+@functools.cache
 @torch.inference_mode(False)  # so that calls in either mode can fill the inputs
 def _captured(
-    function: Step, shapes: tuple[torch.Size, ...], device: torch.device, _thread: int
+    function: Step, shapes: tuple[torch.Size, ...], device: torch.device, thread: int
 ) -> tuple[torch.cuda.CUDAGraph, list[torch.Tensor], tuple[torch.Tensor, ...]]:
     inputs = [torch.ones(shape, dtype=torch.float32, device=device) for shape in shapes]
     with torch.cuda.device(device):
         function(*inputs)  # sets up what a capture may not
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+        graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device, thread)
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             outputs = function(*inputs)
     return graph, inputs, outputs
+
+
+@functools.cache
+def _capture_stream(device: torch.device, _thread: int) -> torch.cuda.Stream:
+    """cuBLAS keeps 32 MB for each stream that it meets."""
+    return torch.cuda.Stream(device)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from mxfp4_linear.format import BLOCK_SIZE, FLOAT8_MAX, SMALLEST_TOKEN_TOP, rotate_blocks
-from mxfp4_linear.operation import Operation
+from mxfp4_linear.operation import FP8, Operation
 
 CODES = (-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _EXPONENT_BITS = 0x7F800000
@@ -25,6 +25,15 @@ def rounded_input(operation: Operation, x: torch.Tensor) -> torch.Tensor:
     quick = _QUICK_ROUNDINGS.get(scheme.rounding)
     x = quick(x) if quick else scheme.round(x, x.dtype)
     return rotated(x) if operation.rotate else x
+
+
+def rounded_weight(operation: Operation, weight: torch.Tensor) -> torch.Tensor:
+    """The values that RTN stores, in the basis of float32 `weight`."""
+    if operation.scheme is FP8:
+        return _to_float8(weight)  # a row is rounded as a token is
+    if operation.rotate:  # to the bit, since short weights often lie on ties
+        return rotate_blocks(_to_mxfp4(rotate_blocks(weight)))
+    return _to_mxfp4(weight)
 
 
 def rotated(x: torch.Tensor) -> torch.Tensor:
