@@ -44,7 +44,11 @@ def write_source(config, folder):
     from safetensors.torch import save_file
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    tensors = {name: tensor.cpu() for name, tensor in random_checkpoint(config, False, device)}
+    torch.manual_seed(0)
+    tensors = {  # with noise, or they would be MXFP4 already
+        name: tensor.addcmul(tensor, torch.randn_like(tensor), value=0.2).cpu()
+        for name, tensor in random_checkpoint(config, False, device)
+    }
     folder.mkdir()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))

@@ -132,7 +132,7 @@ def _differentiate(
     return call, seen
 
 
-def _gradients(*args: Any, **options: bool) -> tuple[torch.Tensor, ...]:
+def _gradients(*args: Any, **options: Any) -> tuple[torch.Tensor, ...]:
     """On this thread. Autograd's own has no CUDA context at first, of which cuBLAS warns."""
     with torch.autograd.set_multithreading_enabled(False):
         return torch.autograd.grad(*args, **options)
