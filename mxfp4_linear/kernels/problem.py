@@ -110,6 +110,8 @@ UNFUSED = Fused()
 # experts takes `(x, PackedExperts, top_k_index, top_k_weights)`, and returns a fresh [M, K] tensor.
 # x is [M, K] with M >= 1 and 16-byte aligned, every tensor is contiguous, and their device is
 # current. It runs on the current stream, and never compiles, synchronizes or reads the routing.
+# One with a true `takes_both_halves` needs no `fused.gate`, if the weight and the bias hold the
+# gate's rows and then up's. Views of the two cost the host more than the launches do.
 Launcher = Callable[..., torch.Tensor]
 
 

@@ -1,5 +1,6 @@
 """What the functions share: checks of their arguments, and who is watching a call."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,9 @@ from torch.compiler import is_dynamo_compiling
 from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.format import FLOAT_DTYPES
 from mxfp4_linear.operation import Activation, Operation, scheme_named
-from mxfp4_linear.weights.packed import PackedWeight
+from mxfp4_linear.weights.packed import PackedWeight, buffer_shapes
+
+_buffer_shapes = functools.cache(buffer_shapes)
 
 
 def is_watched(x: Tensor) -> bool:
@@ -99,6 +102,14 @@ def check_tensor(
             f"{name}: {role} is {tensor.dtype} of shape {list(tensor.shape)} on {tensor.device}; "
             f"it must be {allowed} of shape {list(shape)} on {device}"
         )
+
+
+def check_op_tensors(x: Tensor, weight: PackedWeight) -> None:
+    """An op takes a weight in parts, which need not belong together."""
+    codes, scales, row_ranges, n, k, _, _ = weight
+    shapes, shape = (codes.shape, scales.shape, row_ranges.shape), x.shape
+    if shapes != _buffer_shapes(n, k) or len(shape) != 2 or shape[1] != k:
+        raise MXFP4Error(f"the op's tensors do not fit N = {n}, K = {k}; call it by MXFP4Linear")
 
 
 def with_static_scale(weight: PackedWeight, operation: Operation) -> tuple[PackedWeight, Operation]:

@@ -9,12 +9,11 @@ from torch._C import _is_any_autocast_enabled
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import register_flop_formula
 
-from mxfp4_linear.errors import MXFP4Error
 from mxfp4_linear.kernels import reference
 from mxfp4_linear.kernels.dispatch import execute
 from mxfp4_linear.operation import W4A16, Operation, scheme_named
 from mxfp4_linear.ops import calls
-from mxfp4_linear.weights.packed import PackedWeight, buffer_shapes
+from mxfp4_linear.weights.packed import PackedWeight
 
 
 def linear(
@@ -58,8 +57,7 @@ def _linear_op(
 ) -> Tensor:
     calls.refuse_forward_mode()
     weight = PackedWeight(codes, scales, row_ranges, n, k, spread, input_scale)
-    if (codes.shape, scales.shape, row_ranges.shape) != buffer_shapes(n, k) or x.shape[1:] != (k,):
-        raise MXFP4Error(f"the op's tensors do not fit N = {n}, K = {k}; call it by MXFP4Linear")
+    calls.check_op_tensors(x, weight)
     operation = Operation(scheme_named(scheme), rotate, input_scale is not None)
     return execute.run(x, weight, bias, operation)
 

@@ -46,8 +46,11 @@ def fused_linear(
     if calls.is_transformed() or calls.needs_gradient(x, bias, gate_bias, norm_weight, residual):
         return unfused_linear(x, weight, bias, operation, fused, name)
 
-    tokens = x.reshape(-1, weight.k)
-    residual = None if residual is None else residual.reshape(-1, weight.k)
+    is_matrix, tokens = x.ndim == 2, x
+    if not is_matrix:
+        tokens = x.reshape(-1, weight.k)
+        residual = None if residual is None else residual.reshape(-1, weight.k)
+        fused = Fused(gate, gate_bias, norm_weight, epsilon, residual)
     if calls.is_watched(x):
         y, total = _fused_op(
             *(tokens, weight.tensors, bias, gate.tensors if gate else [], gate_bias),
@@ -57,7 +60,9 @@ def fused_linear(
             operation.gated,
         )
     else:
-        y, total = _run(tokens, weight, bias, operation, fused._replace(residual=residual))
+        y, total = _run(tokens, weight, bias, operation, fused)
+    if is_matrix:
+        return y, None if residual is None else total
     return y.view(*x.shape[:-1], y.shape[1]), None if residual is None else total.view(x.shape)
 
 
@@ -120,13 +125,10 @@ def _run(
     x: Tensor, weight: PackedWeight, bias: Tensor | None, operation: Operation, fused: Fused
 ) -> tuple[Tensor, Any]:
     has_norm, has_residual = fused.norm_weight is not None, fused.residual is not None
-    operation = Operation(*operation[:4], has_norm, has_residual)
+    if operation[4:] != (has_norm, has_residual, False):
+        operation = Operation(*operation[:4], has_norm, has_residual)
     if not execute.can_fuse(operation):
         return unfused_linear(x, weight, bias, operation, fused)
-    if operation.gated and fused.gate is None:
-        gate, weight = weight.halves()
-        gate_bias, bias = (None, None) if bias is None else bias.chunk(2)
-        fused = Fused(gate, gate_bias, *fused[2:])
     if not (operation.activation or has_norm):
         return execute.run(x, weight, bias, operation), None
     return execute.run_fused(x, weight, bias, operation, fused)

@@ -131,17 +131,21 @@ class PackedWeight(NamedTuple):
         """Return a view of one weight of a stack."""
         return self.of([tensor[index] for tensor in self.tensors], self.n, self.k, self.spread)
 
-    def halves(self) -> tuple["PackedWeight", "PackedWeight"]:
-        """Return views of the gate's rows and of up's, for a fused call.
-
-        Their scales end with their last row, so a kernel reads no scale past N up to 32.
-        """
-        n = self.n // 2
+    @property
+    def half_rows(self) -> int:
         if self.n % (2 * N_MULTIPLE):
             raise MXFP4Error(
                 f"a weight of {self.n} rows cannot be fused as gate and up, "
                 f"which need a multiple of {N_MULTIPLE} rows each"
             )
+        return self.n // 2
+
+    def halves(self) -> tuple["PackedWeight", "PackedWeight"]:
+        """Return views of the gate's rows and of up's, for a fused call.
+
+        Their scales end with their last row, so a kernel reads no scale past N up to 32.
+        """
+        n = self.half_rows
         codes, scales, ranges, _, *rest = self
         return (
             PackedWeight(codes[:n], scales[:n], ranges[:n], n, *rest),  # type: ignore[arg-type]

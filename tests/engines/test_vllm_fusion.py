@@ -77,7 +77,7 @@ BLOCKS = {
 @torch.no_grad()
 def fuse(block, monkeypatch):
     """Return the block's results as written and after the pass."""
-    monkeypatch.setattr(fusion, "_warmed_up", set())
+    monkeypatch.setattr(fusion, "_warmed_up", {})
     torch.manual_seed(0)
     layer = MXFP4Linear.from_linear(torch.nn.Linear(64, 128).bfloat16(), "w4a16", rotate=True)
     inputs = [torch.randn(shape).bfloat16() for shape in ([5, 64], [5, 64], [64])]
@@ -109,7 +109,7 @@ def test_the_pass_takes_in_only_what_the_backend_offers(logged, monkeypatch):
 
 def test_a_compiled_llama_block_is_four_calls(llama, other_llama, logged, monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
-    monkeypatch.setattr(fusion, "_warmed_up", set())
+    monkeypatch.setattr(fusion, "_warmed_up", {})
     execute.forget_launchers()
     prompts, scheme = [[7], [3, 9] * 8, [5, 11, 2] * 30], "w4a16"
     with running(llama.converted(scheme=scheme), **COMPILED) as engine:
@@ -118,7 +118,7 @@ def test_a_compiled_llama_block_is_four_calls(llama, other_llama, logged, monkey
             patch.setattr(cpu, "prepare", lambda *_: pytest.fail("compiled a kernel"))
             found = torch.cat([engine.next_logprobs([prompt]) for prompt in prompts])
     calls = Counter(event.name for event in profile.events())
-    assert calls["mxfp4_linear::served_fused_linear"] == calls["mxfp4_linear::linear"] == 2 * 2 * 3
+    assert (calls["mxfp4_linear::served_linear"], calls["mxfp4_linear::linear"]) == (4 * 2 * 3, 0)
     assert [line.removeprefix("mxfp4_linear fuses ") for line in logged if "fuses" in line] == [
         "RMSNorm + linear, backend cpu",
         "residual add + RMSNorm + linear + SiLU-and-multiply, backend cpu",

@@ -177,12 +177,12 @@ class ServedExperts:
         return self.suffixes[CODES], self.suffixes[SCALES], "weight_row_ranges"
 
     def _packed_halves(self, layer: Any, stack: str) -> list[PackedWeight]:
-        count, n, k = self._shape_of(stack)
-        tensors = [getattr(layer, f"{stack}_{suffix}") for suffix in self._packed_suffixes]
-        scale = [getattr(layer, f"{stack}_static_scale")] if self.operation.static_scale else []
+        _, n, k = self._shape_of(stack)
+        halves = [getattr(layer, f"{stack}_{suffix}").unbind() for suffix in self._packed_suffixes]
+        scale = getattr(layer, f"{stack}_static_scale") if self.operation.static_scale else None
         return [
-            PackedWeight.of([tensor[half] for tensor in tensors] + scale, n, k, self.spreads[stack])
-            for half in range(count)
+            PackedWeight(codes, scales, ranges, n, k, self.spreads[stack], scale)
+            for codes, scales, ranges in zip(*halves, strict=True)
         ]
 
     def _own_bias(self, layer: Any, stack: str) -> torch.Tensor:

@@ -2,7 +2,8 @@
 
 It runs after vLLM's own fusions, on each piece of the graph between two attention layers, while a
 norm is still one operator. A step is taken in only if nothing else reads what lies between, so
-LoRA, which reads a layer's input and adds to its output, leaves that layer as it is.
+LoRA, which reads a layer's input and adds to its output, leaves that layer unfused. Every layer
+gets the op below, because a server's larger steps run outside CUDA graphs and wait for the host.
 """
 
 import inspect
@@ -31,9 +32,10 @@ from mxfp4_linear.integrations.vllm.linear import logger
 from mxfp4_linear.kernels.dispatch.execute import BACKEND_VARIABLE
 from mxfp4_linear.kernels.dispatch.warmup import CallSettings
 from mxfp4_linear.operation import Operation, scheme_named
+from mxfp4_linear.ops import calls
 from mxfp4_linear.weights.packed import PackedWeight
 
-_warmed_up: set[tuple[object, ...]] = set()
+_warmed_up: dict[tuple[object, ...], Operation] = {}
 
 
 def set_up(config: Any) -> None:
@@ -76,9 +78,10 @@ class FusionPass(InductorPass):
             op="call_function", target=torch.ops.mxfp4_linear.linear.default
         ):
             norm, product = graphs.norm_before(node), graphs.gated_silu_after(node)
-            # Everything, or else either side alone.
-            for each in dict.fromkeys([(norm, product), (None, product), (norm, None)]):
-                if any(each) and self._fuse(node, *each):
+            # Everything, or else either side alone, or else nothing.
+            choices = (norm, product), (None, product), (norm, None)
+            for each in [*filter(any, dict.fromkeys(choices)), (None, None)]:
+                if self._fuse(node, *each):
                     break
 
     def _fuse(self, node: Node, norm: graphs.Norm | None, product: Node | None) -> bool:
@@ -88,21 +91,20 @@ class FusionPass(InductorPass):
         is_gated = product is not None
         values: list[Any] = map_arg([x, *layer, residual, is_gated], graphs.value_of)
         call = _call_of(*values)
-        if reason := why_not_fused(call, self.max_tokens):
+        if (norm or is_gated) and (reason := why_not_fused(call, self.max_tokens)):
             logger.info_once(f"{METHOD_NAME} does not fuse {steps_of(call.operation)}: {reason}")
             return False
         with node.graph.inserting_before(node):
             matrix = [-1, call.weight.k]
             x, residual = graphs.reshaped(x, matrix), residual and graphs.reshaped(residual, matrix)
-            fused = graphs.call(node.graph, _FUSED, x, *layer, residual, is_gated, self.max_tokens)
+            fused = graphs.call(node.graph, _SERVED, x, *layer, residual, is_gated, self.max_tokens)
             for index, old in enumerate((product or node, total)):
                 if old is not None:
                     graphs.replace(old, graphs.call(node.graph, operator.getitem, fused, index))
         return True
 
 
-@torch.library.custom_op("mxfp4_linear::served_fused_linear", mutates_args=())
-def _fused_op(
+def _served_linear(
     x: Tensor,
     codes: Tensor,
     scales: Tensor,
@@ -119,31 +121,42 @@ def _fused_op(
     residual: Tensor | None,
     is_gated: bool,
     max_tokens: int,
-) -> tuple[Tensor, Tensor]:
+) -> list[Tensor]:
     """`ops.fused_linear`, whose first call, in vLLM's profile run, prepares every token count.
 
     The pass could not do that: it does not run when vLLM loads a graph from its cache.
     """
-    weight = codes, scales, row_ranges, n, k, spread, input_scale
-    call = _call_of(x, *weight, bias, scheme, rotate, norm_weight, epsilon, residual, is_gated)
-    kind = x.device, x.dtype, n, k, spread, bias is None, call.operation, max_tokens
-    if kind not in _warmed_up:
-        warm_up_fused(call, max_tokens, logger)
-        _warmed_up.add(kind)
+    weight = PackedWeight(codes, scales, row_ranges, n, k, spread, input_scale)
+    calls.check_op_tensors(x, weight)
+    absent = input_scale is None, bias is None, norm_weight is None, residual is None
+    kind = x.device, x.dtype, n, k, spread, scheme, rotate, is_gated, max_tokens, absent
+    is_fused = is_gated or norm_weight is not None
+    if (operation := _warmed_up.get(kind)) is None:
+        call = _call_of(x, *weight, bias, scheme, rotate, norm_weight, epsilon, residual, is_gated)
+        if is_fused:  # the plain layers were prepared as they were loaded
+            warm_up_fused(call, max_tokens, logger)
+        operation = _warmed_up[kind] = call.operation.with_scale(input_scale)
+    if not is_fused:
+        return [ops.linear(x, weight, bias, operation)]
     y, total = ops.fused_linear(
-        x, *call[1:4], norm_weight=norm_weight, epsilon=epsilon, residual=residual
+        x, weight, bias, operation, norm_weight=norm_weight, epsilon=epsilon, residual=residual
     )
-    return y, x.new_empty(0) if total is None else total
+    return [y] if total is None else [y, total]
 
 
-@_fused_op.register_fake
-def _fused_shapes(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+def _served_shapes(x: Tensor, *arguments: Any) -> list[Tensor]:
     _, _, _, n, *_, residual, is_gated, _ = arguments
     y = x.new_empty((x.shape[0], n // 2 if is_gated else n))
-    return y, x.new_empty(0 if residual is None else x.shape)
+    return [y] if residual is None else [y, x.new_empty(x.shape)]
 
 
-_FUSED = torch.ops.mxfp4_linear.served_fused_linear.default
+# As vLLM registers its own ops. `custom_op` would wrap each call for autograd and Dynamo, which
+# have both finished before the pass runs.
+_library = torch.library.Library("mxfp4_linear", "FRAGMENT")
+_library.define("served_linear" + torch.library.infer_schema(_served_linear, mutates_args=()))
+_library.impl("served_linear", _served_linear, "CompositeExplicitAutograd")
+torch.library.register_fake("mxfp4_linear::served_linear", _served_shapes, lib=_library)
+_SERVED = torch.ops.mxfp4_linear.served_linear.default
 
 
 def _call_of(x: Tensor, *arguments: Any) -> CallSettings:

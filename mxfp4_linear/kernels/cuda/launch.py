@@ -1,14 +1,20 @@
-"""Turn a call into kernel launches: cut it into chunks, find scratch memory, and remember both."""
+"""Turn a call into kernel launches: cut it into chunks, find scratch memory, fill in addresses.
+
+A server's mixed steps each bring a new token count and new addresses. So what the count decides is
+worked out once for all layers of a shape, and nothing is remembered by address.
+"""
 
 import functools
+import struct
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from mxfp4_linear.intmath import ceil_div
 from mxfp4_linear.kernels.cuda import experts
 from mxfp4_linear.kernels.cuda.call import (
+    NO_MATRIX,
     Call,
     address,
     lay_out,
@@ -22,7 +28,7 @@ from mxfp4_linear.kernels.problem import UNFUSED, Fused, Problem
 from mxfp4_linear.kernels.runtime import nvidia
 from mxfp4_linear.kernels.runtime.compiler import Program
 from mxfp4_linear.kernels.runtime.driver import current_stream
-from mxfp4_linear.weights.packed import PackedWeight
+from mxfp4_linear.weights.packed import PackedWeight, buffer_shapes
 from mxfp4_linear.weights.packed_experts import PackedExperts
 
 # The most that a call allocates for what grows with its tokens. More tokens run in several chunks.
@@ -30,7 +36,9 @@ from mxfp4_linear.weights.packed_experts import PackedExperts
 SCRATCH_BYTES = 64 << 20  # twice that where a wide token may need bfloat16
 EXPERTS_SCRATCH_BYTES = 256 << 20  # larger, since every chunk reads the weights again
 
-_REMEMBERED_CALLS = 256  # for each launcher, which all layers of one shape share
+_REMEMBERED_COUNTS = 64  # of tokens, for each launcher
+# The first fields of a `Call`: x, y, weight, gate, input_scale, norm_weight and both residuals.
+_OPERANDS = struct.Struct("14Q")
 _WITH_STATIC_SHARED_MEMORY = ("mxfp4_prepare_input", "mxfp4_sort_pairs")
 
 _loaded: dict[tuple[int, str], nvidia.Kernel] = {}
@@ -46,14 +54,42 @@ def load(program: Program, problem: Problem, device_index: int) -> nvidia.Kernel
     return _loaded[key]
 
 
-def _bind(
-    kernels: list[nvidia.Kernel], launches: list[Launch], stream: int, call: Call, *maps: bytes
-) -> list[nvidia.Launch]:
-    packed = bytes(call)
-    return [
-        kernel.bind(stream, *launch[:4], packed, *(maps if launch.takes_maps else ()))
-        for kernel, launch in zip(kernels, launches, strict=True)
-    ]
+def _bind(kernels: list[nvidia.Kernel], launches: list[Launch], stream: int) -> list[nvidia.Launch]:
+    return [kernel.bind(stream, *each[:4]) for kernel, each in zip(kernels, launches, strict=True)]
+
+
+class _Product(NamedTuple):
+    """A projection at one token count."""
+
+    projection: "_Projection"
+    template: Call  # with no addresses
+    launches: list[nvidia.Launch]
+
+
+class _Chunk(NamedTuple):
+    first: int  # token
+    offsets: dict[str, int]  # in scratch memory, by field of `Call`
+    products: list[_Product]
+
+
+class _ExpertsChunk(NamedTuple):
+    first: int
+    offsets: dict[str, int]
+    inner: int  # the offsets of the two products' results
+    outputs: int
+    gate_up: _Product
+    down: _Product
+    template: Call  # for the two below
+    sort: list[nvidia.Launch]  # one or none
+    combine: nvidia.Launch
+
+
+def _filled(template: Call, offsets: dict[str, int], scratch: int, *operands: int) -> Call:
+    call = Call.from_buffer_copy(template)
+    _OPERANDS.pack_into(call, 0, *operands)
+    for name, offset in offsets.items():
+        setattr(call, name, scratch + offset)
+    return call
 
 
 class _Projection:
@@ -65,22 +101,19 @@ class _Projection:
         self.problem, self.plan, self._device_index = problem, plan, device_index
         self._kernels = [load(each, problem, device_index) for each in plan.programs(problem)]
         self.row_bytes = plan.prepared_row_bytes(problem)
-        # A server's mixed steps each bring a new token count, which all layers of a shape share.
-        self._template = functools.lru_cache(_REMEMBERED_CALLS)(self._for_tokens)
 
-    def _for_tokens(self, tokens: int, may_be_wide: bool) -> tuple[Call, list[Launch]]:
+    def at(self, stream: int, tokens: int, rows: int, offsets: dict[str, int]) -> _Product:
         fields = problem_fields(self.problem) | self.plan.call_fields(self.problem, tokens)
-        call = Call(tokens=tokens, has_wide_tokens=may_be_wide, **fields)
-        return call, self.plan.launches(self.problem, call)
+        may_be_wide = "has_wide_tokens" in offsets
+        call = Call(tokens=tokens, prepared_rows=rows, has_wide_tokens=may_be_wide, **fields)
+        launches = self.plan.launches(self.problem, call)
+        return _Product(self, call, _bind(self._kernels, launches, stream))
 
-    def bind(self, stream: int, tokens: int, **fields: Any) -> list[nvidia.Launch]:
-        """`fields` has the rest of the `Call`."""
-        template, launches = self._template(tokens, "has_wide_tokens" in fields)
-        call = Call.from_buffer_copy(template)
-        for name, value in fields.items():
-            setattr(call, name, value)
+    def run(self, launches: list[nvidia.Launch], call: Call) -> None:
         maps = self.plan.tensor_maps(self.problem, call, self._device_index)
-        return _bind(self._kernels, launches, stream, call, *maps)
+        arguments = nvidia.arguments(call, *maps)
+        for launch in launches:
+            launch(arguments)
 
 
 class _Launcher(ABC):
@@ -90,35 +123,28 @@ class _Launcher(ABC):
         self._projections = [
             _Projection(*each, self._device_index) for each in plan.projections(problem)
         ]
-        self._needs_scratch = bool(plan.scratch_parts(problem, 1) or problem.routing)
-        # PyTorch hands out the same addresses step after step, so most calls pack nothing.
-        remember = functools.lru_cache(_REMEMBERED_CALLS)
-        self._scratch_bytes = remember(lambda tokens: total_bytes(self._parts(self._chunk(tokens))))
-        self._chunks = remember(self._cut_into_chunks)
-        self._launches = remember(self._bind_launches)
+        self._schedule = functools.lru_cache(_REMEMBERED_COUNTS)(self._cut_into_chunks)
 
     def _run(self, tokens: int, *operands: object) -> None:
         stream = current_stream(self._device_index)
-        scratch = nvidia.allocate(self._scratch_bytes(tokens), stream) if self._needs_scratch else 0
+        chunks, scratch_bytes = self._schedule(stream, tokens)
+        scratch = nvidia.allocate(scratch_bytes, stream) if scratch_bytes else 0
         try:
-            for launch in self._launches(stream, tokens, scratch, *operands):
-                launch()
+            for chunk in chunks:
+                self._run_chunk(chunk, scratch, *operands)
         finally:
             if scratch:
                 torch.cuda.caching_allocator_delete(scratch)
 
-    def _bind_launches(
-        self, stream: int, tokens: int, scratch: int, *operands: Any
-    ) -> list[nvidia.Launch]:
-        chunks, parts = self._chunks(tokens, scratch)
-        return [
-            each for rows in chunks for each in self._bind_chunk(stream, rows, parts, *operands)
-        ]
-
-    def _cut_into_chunks(self, tokens: int, scratch: int) -> tuple[list[range], dict[str, int]]:
+    def _cut_into_chunks(self, stream: int, tokens: int) -> tuple[list[Any], int]:
         size = self._chunk(tokens)
-        chunks = [range(first, min(first + size, tokens)) for first in range(0, tokens, size)]
-        return chunks, lay_out(scratch, self._parts(size))
+        parts = self._parts(size)
+        offsets = lay_out(0, parts)
+        chunks = [
+            self._chunk_at(stream, first, min(size, tokens - first), offsets)
+            for first in range(0, tokens, size)
+        ]
+        return chunks, total_bytes(parts)
 
     def _projections_parts(self, rows: int) -> dict[str, int]:
         """They run one after another, so they share their scratch memory."""
@@ -135,12 +161,22 @@ class _Launcher(ABC):
         """The bytes of each part of a chunk's scratch memory."""
 
     @abstractmethod
-    def _bind_chunk(
-        self, stream: int, rows: range, parts: dict[str, int], *operands: Any
-    ) -> list[nvidia.Launch]: ...
+    def _chunk_at(self, stream: int, first: int, tokens: int, offsets: dict[str, int]) -> Any:
+        """All that `_run_chunk` needs but addresses."""
+
+    @abstractmethod
+    def _run_chunk(self, chunk: Any, scratch: int, *operands: Any) -> None: ...
 
 
 class DenseLauncher(_Launcher):
+    takes_both_halves = True
+
+    def __init__(self, problem: Problem, plan: CudaPlan, device: torch.device) -> None:
+        super().__init__(problem, plan, device)
+        widths = [width for _, width in buffer_shapes(problem.n, problem.k)]
+        widths.append(problem.bias_dtype.itemsize if problem.bias_dtype else 0)
+        self._half_bytes = [problem.n * width for width in widths] * problem.operation.gated
+
     def __call__(
         self,
         x: torch.Tensor,
@@ -148,16 +184,23 @@ class DenseLauncher(_Launcher):
         bias: torch.Tensor | None,
         fused: Fused = UNFUSED,
     ) -> torch.Tensor:
-        tokens = x.shape[0]
-        y = x.new_empty(tokens, weight.n)
-        extras: tuple[object, ...] = ()
-        if fused is not UNFUSED or weight.input_scale is not None:
-            static_scale = weight.input_scale if self._problem.operation.static_scale else None
-            extras = (
-                *(matrix(fused.gate, fused.gate_bias), address(static_scale), fused.epsilon),
-                *map(address, (fused.norm_weight, fused.residual, fused.new_residual)),
-            )
-        self._run(tokens, x.data_ptr(), y.data_ptr(), matrix(weight, bias), extras)
+        tokens, problem = x.shape[0], self._problem
+        y = x.new_empty(tokens, problem.n)
+        up, gate = matrix(weight, bias), NO_MATRIX
+        if fused.gate is not None:
+            gate = matrix(fused.gate, fused.gate_bias)
+        elif half := self._half_bytes:
+            gate, up = up, (up[0] + half[0], up[1] + half[1], up[2] + half[2], up[3] + half[3])
+        scale = address(weight.input_scale) if problem.operation.static_scale else 0
+        self._run(
+            tokens,
+            x.data_ptr(),
+            y.data_ptr(),
+            (*up, *gate, scale, address(fused.norm_weight)),
+            address(fused.residual),
+            address(fused.new_residual),
+            fused.epsilon,
+        )
         return y
 
     def _chunk(self, tokens: int) -> int:
@@ -171,18 +214,21 @@ class DenseLauncher(_Launcher):
     def _parts(self, tokens: int) -> dict[str, int]:
         return self._projections_parts(tokens)
 
-    def _bind_chunk(
-        self, stream: int, rows: range, parts: dict[str, int], *operands: Any
-    ) -> list[nvidia.Launch]:
-        x, y, weight, extras = operands
-        names = ("gate", "input_scale", "epsilon", "norm_weight", "residual", "new_residual")
-        fields = dict(zip(names, extras, strict=False), x=x, weight=weight, **parts)
-        for name in ("x", "residual", "new_residual"):
-            if fields.get(name):
-                fields[name] += 2 * rows.start * self._problem.k
-        fields |= {"y": y + 2 * rows.start * self._problem.n, "prepared_rows": len(rows)}
-        bound = (each.bind(stream, len(rows), **fields) for each in self._projections)
-        return [launch for launches in bound for launch in launches]
+    def _chunk_at(self, stream: int, first: int, tokens: int, offsets: dict[str, int]) -> _Chunk:
+        products = [each.at(stream, tokens, tokens, offsets) for each in self._projections]
+        return _Chunk(first, offsets, products)
+
+    def _run_chunk(self, chunk: _Chunk, scratch: int, *operands: Any) -> None:
+        x, y, weights, residual, total, epsilon = operands
+        first, offsets, products = chunk
+        if first:
+            skipped = 2 * first * self._problem.k
+            x, residual, total = (each and each + skipped for each in (x, residual, total))
+            y += 2 * first * self._problem.n
+        for projection, template, launches in products:
+            call = _filled(template, offsets, scratch, x, y, *weights, residual, total)
+            call.epsilon = epsilon
+            projection.run(launches, call)
 
 
 class ExpertsLauncher(_Launcher):
@@ -233,29 +279,35 @@ class ExpertsLauncher(_Launcher):
             parts |= {"token_tiles": 16 * (1 + tiles)}
         return parts | self._projections_parts(rows)
 
-    def _bind_chunk(
-        self, stream: int, rows: range, parts: dict[str, int], *operands: Any
-    ) -> list[nvidia.Launch]:
-        x, y, index, weights, matrices, (up_scale, down_scale) = operands
-        gate, up, down = matrices
-        routing, hidden, (gate_up, last) = self._routing, self._problem.k, self._projections
-        pairs, first_pair = len(rows) * routing.top_k, rows.start * routing.top_k
-        x, y = x + 2 * rows.start * hidden, y + 2 * rows.start * hidden
-        shared = parts | {
-            "top_k_index": index + first_pair * routing.index_dtype.itemsize,
-            "top_k_weights": weights + first_pair * routing.weight_dtype.itemsize,
-            "prepared_rows": self._rows(pairs),
-        }
-        inner, outputs = shared.pop("inner"), shared.pop("outputs")
-        call = Call(x=outputs, y=y, tokens=pairs, **self._fields, **shared)
-        launches = experts.routing_launches(self._problem, self._plan, len(rows))
-        combine, *sort = _bind(self._routing_kernels, launches, stream, call)
-        first = {"weight": up, "gate": gate, "input_scale": up_scale}
-        return [
-            *sort,
-            *gate_up.bind(stream, pairs, x=x, y=inner, **first, **shared),
-            *last.bind(
-                stream, pairs, x=inner, y=outputs, weight=down, input_scale=down_scale, **shared
-            ),
-            combine,
-        ]
+    def _chunk_at(
+        self, stream: int, first: int, tokens: int, offsets: dict[str, int]
+    ) -> _ExpertsChunk:
+        pairs, offsets = tokens * self._routing.top_k, offsets.copy()
+        rows, results = self._rows(pairs), (offsets.pop("inner"), offsets.pop("outputs"))
+        gate_up, down = (each.at(stream, pairs, rows, offsets) for each in self._projections)
+        launches = experts.routing_launches(self._problem, self._plan, tokens)
+        combine, *sort = _bind(self._routing_kernels, launches, stream)
+        template = Call(tokens=pairs, prepared_rows=rows, **self._fields)
+        return _ExpertsChunk(first, offsets, *results, gate_up, down, template, sort, combine)
+
+    def _run_chunk(self, chunk: _ExpertsChunk, scratch: int, *operands: Any) -> None:
+        x, y, index, weights, (gate, up, down), (up_scale, down_scale) = operands
+        routing, skipped = self._routing, 2 * chunk.first * self._problem.k
+        index += chunk.first * routing.top_k * routing.index_dtype.itemsize
+        weights += chunk.first * routing.top_k * routing.weight_dtype.itemsize
+        inner, outputs = scratch + chunk.inner, scratch + chunk.outputs
+
+        def filled(template: Call, *addresses: int) -> Call:
+            call = _filled(template, chunk.offsets, scratch, *addresses, 0, 0, 0)
+            call.top_k_index, call.top_k_weights = index, weights
+            return call
+
+        routed = filled(chunk.template, outputs, y + skipped, *NO_MATRIX, *NO_MATRIX, 0)
+        arguments = nvidia.arguments(routed)
+        for sort in chunk.sort:
+            sort(arguments)
+        projection, template, launches = chunk.gate_up
+        projection.run(launches, filled(template, x + skipped, inner, *up, *gate, up_scale))
+        projection, template, launches = chunk.down
+        projection.run(launches, filled(template, inner, outputs, *down, *NO_MATRIX, down_scale))
+        chunk.combine(arguments)

@@ -26,6 +26,7 @@ _getenv = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.
 _BACKEND_BYTES = BACKEND_VARIABLE.encode()
 
 _launchers: dict[tuple[object, ...], Launcher] = {}
+prepared_problems: set[Problem] = set()  # those that have a launcher
 
 
 def run(
@@ -46,23 +47,33 @@ def run_fused(
     operation: Operation,
     fused: Fused,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The same with a gate or a norm. It returns the new residual too."""
+    """The same with a gate or a norm. It returns the new residual too.
+
+    Under a gated activation with no gate, the weight and the bias hold its rows and then up's.
+    """
     gate, gate_bias, norm_weight, epsilon, residual, _ = fused
-    if x.shape[0] == 0 or weight.n == 0:
-        return x.new_empty((x.shape[0], weight.n)), None if residual is None else x + residual
-    if gate is not None and gate.spread > weight.spread:
-        weight = weight._replace(spread=gate.spread)
+    shape, up, has_halves = x.shape, weight, gate is None and operation.gated
+    if has_halves:
+        up = PackedWeight(*weight[:3], weight.half_rows, *weight[4:])
+    elif gate is not None and gate.spread > weight.spread:
+        up = weight = weight._replace(spread=gate.spread)
+    if shape[0] == 0 or up.n == 0:
+        return x.new_empty((shape[0], up.n)), None if residual is None else x + residual
+    launch = launcher_for(shape[0], x.dtype, up, bias, operation)
+    if has_halves and not getattr(launch, "takes_both_halves", False):
+        gate, weight = weight.halves()
+        gate_bias, bias = (None, None) if bias is None else bias.chunk(2)
+    x = _aligned(x)
+    total = None if residual is None else torch.empty_like(x)
     fused = Fused(
         gate,
         None if gate_bias is None else _flat(gate_bias),
         None if norm_weight is None else _aligned(norm_weight),
         epsilon,
         None if residual is None else _aligned(residual),
-        None if residual is None else x.new_empty(x.shape),
+        total,
     )
-    launch = launcher_for(x.shape[0], x.dtype, weight, bias, operation)
-    y = _here(launch, x)(_aligned(x), weight, None if bias is None else _flat(bias), fused)
-    return y, fused.new_residual
+    return _here(launch, x)(x, weight, None if bias is None else _flat(bias), fused), total
 
 
 def run_experts(
@@ -76,7 +87,7 @@ def run_experts(
     tokens, top_k = top_k_index.shape
     if tokens == 0 or top_k == 0:
         return x.new_zeros(x.shape)
-    routing = Routing(len(weights.up.codes), top_k, top_k_index.dtype, top_k_weights.dtype)
+    routing = Routing(weights.up.codes.shape[0], top_k, top_k_index.dtype, top_k_weights.dtype)
     launch = launcher_for(tokens, x.dtype, weights.leader, weights.up_bias, operation, routing)
     return _here(launch, x)(_aligned(x), weights, _flat(top_k_index), _flat(top_k_weights))
 
@@ -109,6 +120,7 @@ def launcher_for(
         problem = problem_for(tokens, dtype, weight, bias, operation, routing)
         with current(device):
             launcher = _launchers[key] = planning.prepare(problem, device)
+        prepared_problems.add(problem)
     return launcher
 
 
@@ -140,6 +152,7 @@ def can_fuse(operation: Operation) -> bool:
 def forget_launchers() -> None:
     """Make the next call of each shape dispatch again, and read the tuning file again."""
     _launchers.clear()
+    prepared_problems.clear()
     planning.forget_tuning()
 
 

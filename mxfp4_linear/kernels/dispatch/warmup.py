@@ -45,9 +45,10 @@ def prepare_all(layers: Iterable[CallSettings], max_tokens: int) -> list[Plan]:
     ]
     problems = dict.fromkeys(execute.problem_for(*call) for call in calls)
     # NVRTC, unlike Triton, lets other threads run, so its kernels go into the cache together.
+    # An engine asks for every layer, and naming a shape's kernels is slow.
     compile_in_parallel(
         program
-        for problem in problems
+        for problem in problems.keys() - execute.prepared_problems
         if isinstance(plan := planning.plan_for(problem), CudaPlan)
         for program in programs_for(problem, plan)
     )

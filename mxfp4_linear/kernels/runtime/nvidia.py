@@ -17,7 +17,7 @@ from mxfp4_linear.kernels.runtime.driver import Driver
 
 _TENSOR_MAP_BYTES = 128
 
-Launch = Callable[[], None]
+Launch = Callable[[Any], None]  # takes the result of `arguments`
 
 
 @functools.cache
@@ -94,27 +94,29 @@ class Kernel:
         if shared_limit == 0:
             self._driver.call("FuncSetAttribute", self.function, share, 100)
 
-    def bind(
-        self, stream: int, blocks: int, threads: int, shared: int, pdl: bool, *arguments: bytes
-    ) -> Launch:
-        """Return a launch to make any number of times. Each argument is one parameter's bytes.
+    def bind(self, stream: int, blocks: int, threads: int, shared: int, pdl: bool) -> Launch:
+        """Return a launch to make any number of times.
 
         With `pdl` (programmatic dependent launch, from Hopper on) the kernel may start before
         the previous one ends, and must itself wait before it touches memory.
         """
-        call = (
-            _launch_config(stream, blocks, threads, shared, pdl),
-            self.function,
-            (ctypes.c_char_p * len(arguments))(*arguments),
-            None,
-        )
+        config, function = _launch_config(stream, blocks, threads, shared, pdl), self.function
         launch_kernel = self._driver.library.cuLaunchKernelEx
 
-        def launch() -> None:
+        def launch(arguments: Any) -> None:
+            call = config, function, arguments, None
             if launch_kernel(*call):  # nothing ran; the slower route binds a context, or raises
                 self._driver.call_on(self._device_index, "LaunchKernelEx", *call)
 
         return launch
+
+
+def arguments(first: ctypes.Structure, *others: bytes) -> Any:
+    """Point to each parameter's value. A kernel reads only as many as it has."""
+    array: Any = ctypes.c_char_p * (1 + len(others))
+    pointers = array(ctypes.addressof(first), *others)
+    pointers.owner = first
+    return pointers
 
 
 @functools.lru_cache(maxsize=4096)
@@ -149,22 +151,32 @@ def tensor_map(
 
     The result holds only these numbers, so it stays valid whichever tensor has the address next.
     """
-    cuda, buffer = _bindings(), ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
+    buffer = (ctypes.c_char * (2 * _TENSOR_MAP_BYTES))()
+    data_type, *options = _tensor_map_options(box[0])
     aligned = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % _TENSOR_MAP_BYTES
     driver().call_on(
         device_index,
         "TensorMapEncodeTiled",
         ctypes.c_void_p(aligned),
-        int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8),
+        data_type,
         len(sizes),
         ctypes.c_void_p(address),
         struct.pack(f"{len(sizes)}Q", *sizes),
         struct.pack(f"{len(strides)}Q", *strides),
         struct.pack(f"{len(box)}I", *box),
         struct.pack("3I", 1, 1, 1),
+        *options,
+    )
+    return ctypes.string_at(aligned, _TENSOR_MAP_BYTES)
+
+
+@functools.cache
+def _tensor_map_options(line_bytes: int) -> tuple[int, ...]:
+    cuda = _bindings()
+    return (
+        int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8),
         int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-        int(getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[0]}B")),
+        int(getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{line_bytes}B")),
         int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
         int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
     )
-    return ctypes.string_at(aligned, _TENSOR_MAP_BYTES)

@@ -1,6 +1,7 @@
 """What the launcher tells the kernels, recorded in place of a GPU."""
 
 import itertools
+from ctypes import c_void_p
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ from mxfp4_linear.kernels import cuda
 from mxfp4_linear.kernels.cuda import launch
 from mxfp4_linear.kernels.cuda.call import Call
 from mxfp4_linear.kernels.hardware import H100
-from mxfp4_linear.kernels.problem import Problem, Routing, token_bucket
+from mxfp4_linear.kernels.problem import Fused, Problem, Routing, token_bucket
 from mxfp4_linear.kernels.runtime import nvidia
 from mxfp4_linear.operation import SCHEMES, W4A4, W4A8, Operation
 from mxfp4_linear.weights.packed import PackedWeight
@@ -27,10 +28,12 @@ def record(monkeypatch):
     record = SimpleNamespace(calls=[], kernels=[], allocated=[], freed=[])
 
     def load(program, problem, device_index):
-        def bind(stream, blocks, threads, shared, overlap, call, *maps):
-            def run():
+        def bind(stream, blocks, threads, shared, overlap):
+            def run(arguments):
                 record.kernels.append(program.name.removeprefix("mxfp4_"))
-                fields = Call.from_buffer_copy(call)
+                fields = Call.from_buffer_copy(
+                    Call.from_address(c_void_p.from_buffer(arguments).value)
+                )
                 is_again = fields.has_wide_tokens and "e5m2" not in program.headers["wgmma.h"]
                 if record.kernels[-1] in ("decode", "gemm", "stream") and not is_again:
                     record.calls.append(fields)
@@ -76,7 +79,7 @@ def test_tiles_cover_each_token_once_within_the_scratch_limit(record, scheme, to
     assert len(record.freed) == len(record.allocated)
 
 
-def test_a_remembered_launch_is_not_used_for_other_tensors(record):
+def test_each_call_passes_its_own_tensors(record):
     problem = Problem(H100, Operation(W4A4), 64, N, K)
     launcher = cuda.prepare(problem, cuda.plan(problem), torch.device("cuda", 0))
     weights = [PackedWeight.from_plain(*oracle.random_weight(N, K)) for _ in range(2)]
@@ -87,6 +90,31 @@ def test_a_remembered_launch_is_not_used_for_other_tensors(record):
         call = record.calls[-1]
         assert (call.x, *call.weight) == (*(each.data_ptr() for each in tensors), 0)
         assert (call.y, call.tokens) == (y.data_ptr(), len(inputs))
+
+
+@pytest.mark.parametrize("has_halves", [False, True])
+@pytest.mark.parametrize("tokens", [2, 2500])
+def test_each_tensor_of_a_fused_call_is_in_its_field(record, tokens, has_halves):
+    operation = Operation(W4A8, static_scale=True, activation=SILU, norm=True, residual=True)
+    problem = Problem(H100, operation, token_bucket(tokens), N, K, bias_dtype=torch.float32)
+    both = PackedWeight.from_plain(*oracle.random_weight(2 * N, K), torch.ones(1))
+    (gate, up), biases = both.halves(), torch.empty(2, N)
+    x, residual, total = torch.empty(3, tokens, K, dtype=torch.bfloat16)
+    launcher = cuda.prepare(problem, cuda.plan(problem), torch.device("cuda", 0))
+    norm = torch.empty(K, dtype=torch.bfloat16), 0.25, residual, total
+    if has_halves:
+        y = launcher(x, both, biases.flatten(), Fused(None, None, *norm))
+    else:
+        y = launcher(x, up, biases[1], Fused(gate, biases[0], *norm))
+    first = 0
+    for call in record.calls:
+        by_token = call.x, call.y, call.residual, call.new_residual
+        assert by_token == tuple(each[first].data_ptr() for each in (x, y, residual, total))
+        fixed = *up[:3], biases[1], *gate[:3], biases[0], both.input_scale, norm[0]
+        found = *call.weight, *call.gate, call.input_scale, call.norm_weight, call.epsilon
+        assert found == (*(each.data_ptr() for each in fixed), 0.25)
+        first += call.tokens
+    assert (first, y.shape, len(record.calls) > 1) == (tokens, (tokens, N), tokens > 2)
 
 
 def run_experts(tokens):
