@@ -3,15 +3,18 @@
     python benchmarks/compare_in_vllm.py [CASE ...] [--model llama llama-70b moe] [--out FOLDER]
 
 Run it where vLLM and this package are installed; it downloads nothing. Every case gets the same
-weights. The engines start together, since that is mostly CPU work, and are timed in turns.
+weights. As many engines as fit the card start together, since that is mostly CPU work, and are
+timed in turns.
 
 The mixed load is timed by the wall clock. Single steps are timed by how long the GPU is busy, in
 which overlapping kernels count once: a sum over kernels also counts the time that they wait.
 """
 
 import argparse
+import contextlib
 import itertools
 import json
+import math
 import multiprocessing
 import operator
 import os
@@ -24,7 +27,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from random_models import COMMON, MODELS, random_checkpoint
+from random_models import COMMON, MODELS, random_checkpoint, weight_shapes
 
 MXFP4 = {"type": "float", "num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": True}
 MXFP4 |= {"scale_dtype": "torch.uint8"}
@@ -40,6 +43,9 @@ STEPS, CHECKED_PROMPTS = 8, 32
 PREFILL = 8, 500, 1
 # The mixed load. Each length is drawn from half to one and a half times its mean.
 CONCURRENCY, MEAN_INPUT, MEAN_OUTPUT = 64, 1000, 250
+# What `vllm serve` takes on an H100 or H200. It also captures graphs for larger batches, and for
+# mixed steps of up to 512 tokens, but this load has next to none.
+STEP_TOKENS, GRAPH_SIZES = 8192, (1, 2, 4, *range(8, CONCURRENCY + 1, 8))
 
 
 class Case(NamedTuple):
@@ -81,20 +87,68 @@ def main():
     parser.add_argument("--repeats", type=int, default=3, help="of the mixed load")
     parser.add_argument("--out", type=Path, default=Path("build/vllm"), help="for logs and results")
     parser.add_argument("--start-within", type=float, default=900, help="seconds, for all engines")
+    parser.add_argument("--memory", type=float, help="GB for the engines; by default the card's")
     arguments = parser.parse_args()
     names = list(dict.fromkeys(arguments.cases)) or ["stock", "fp8", "w4a8"]
     if unknown := set(names) - set(CASES):
         parser.error(f"unknown case {unknown.pop()!r}; use {', '.join(CASES)}")
     arguments.out.mkdir(parents=True, exist_ok=True)
     wanted = list(itertools.product(arguments.model, names))
-    results = run_all(wanted, arguments)
+    results = {}
+    for group in groups_that_fit(wanted, arguments):
+        print("Starting", ", ".join(map("-".join, group)), flush=True)
+        run_all(group, arguments, results)
     for model, cases in results.items():
         print_table(model, cases)
     return int(sum(map(len, results.values())) < len(wanted))
 
 
-def run_all(wanted, arguments):
-    context, engines, results = multiprocessing.get_context("spawn"), {}, {}
+def groups_that_fit(wanted, arguments):
+    """A model's cases stay together if they can."""
+    room, groups = 1e9 * arguments.memory if arguments.memory else card_bytes(), [[]]
+
+    def fit(engines):
+        return sum(engine_bytes(*each, arguments) for each in engines) <= room
+
+    for _, cases in itertools.groupby(wanted, operator.itemgetter(0)):
+        cases = list(cases)
+        for part in [cases] if fit(cases) else [[each] for each in cases]:
+            if groups[-1] and not fit(groups[-1] + part):
+                groups.append([])
+            groups[-1] += part
+    return groups
+
+
+def card_bytes():
+    import torch
+
+    return (
+        torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else math.inf
+    )
+
+
+def engine_bytes(model, name, arguments):
+    """An estimate, with room for the context, the graphs and the largest step."""
+    config = COMMON | MODELS[model] | arguments.config
+    width = 17 / 32 if CASES[name].is_quantized else 1 if name == "fp8" else 2
+    weights = sum(
+        math.prod(shape) * (width if tensor.endswith("_proj") else 2)
+        for tensor, shape in weight_shapes(config)
+    )
+    return (
+        weights + cache_bytes(config, arguments) + 1.5e9 + 32 * STEP_TOKENS * config["hidden_size"]
+    )
+
+
+def cache_bytes(config, arguments):
+    """The mixed load holds a mean of half its output, which leaves room for its peaks."""
+    mixed_load = CONCURRENCY * (MEAN_INPUT + MEAN_OUTPUT) * bool(arguments.requests)
+    heads = config["num_hidden_layers"] * config["num_key_value_heads"]
+    return 4 * heads * config["head_dim"] * max(32 * max(arguments.batch), 8192, mixed_load)
+
+
+def run_all(wanted, arguments, results):
+    context, engines = multiprocessing.get_context("spawn"), {}
     deadline = time.monotonic() + arguments.start_within
     try:
         for model, case in wanted:
@@ -115,11 +169,20 @@ def run_all(wanted, arguments):
                     results.setdefault(model, {})[case] = answer
                     (arguments.out / "results.json").write_text(json.dumps(results, indent=1))
                 elif answer:
-                    print(f"{model}, {case}: {answer:.0f} tokens a second", flush=True)
+                    print(f"{model}, {case}: {describe(answer)}", flush=True)
     finally:
         for _, process, *_ in engines.values():
             process.kill()
-    return results
+            process.join()
+
+
+def describe(run):
+    kinds = (
+        f"{each['steps']} steps {kind} in {each['seconds']:.2f} s "
+        f"(host {each['host_seconds']:.2f} s, longest {each['longest_ms']:.0f} ms)"
+        for kind, each in run["steps"].items()
+    )
+    return f"{run['tokens_per_second']:.0f} tokens a second; {', '.join(kinds)}"
 
 
 def receive(name, process, pipe, out, deadline):
@@ -149,17 +212,22 @@ def run_engine(model, name, arguments, pipe):
     jobs = {batch: (batch, 1, STEPS) for batch in arguments.batch} | {"prefill": PREFILL}
     for job in jobs.values():
         generate(llm, *job)
-    if arguments.requests:  # so that nothing is left to compile
-        serve(llm, min(arguments.requests, 12), outputs=4)
+    if arguments.requests:  # Some kernels are compiled, or loaded, when a token count first comes.
+        for tokens in (*range(300, 2000, 100), *range(2000, STEP_TOKENS, 500)):
+            generate(llm, batch := math.ceil(tokens / 2000), tokens // batch, 2)
+        serve(llm, min(arguments.requests, CONCURRENCY), outputs=16)
     result = {
         "answers": {batch: first_answers(llm, batch) for batch in arguments.batch},
         "start_seconds": round(time.monotonic() - began),
         "tokens_per_second": [],
+        "mixed_steps": [],
     }
     pipe.send("ready")
     while pipe.recv() == "serve":
-        result["tokens_per_second"].append(serve(llm, arguments.requests))
-        pipe.send(result["tokens_per_second"][-1])
+        run = serve(llm, arguments.requests)
+        result["tokens_per_second"].append(run["tokens_per_second"])
+        result["mixed_steps"].append(run["steps"])
+        pipe.send(run)
     result["steps"] = {batch: profile_steps(llm, *job) for batch, job in jobs.items()}
     pipe.send(result | environment())
     pipe.recv()  # shutting down now would disturb the next engine's timing
@@ -177,6 +245,13 @@ def environment():
 def start(model, name, arguments):
     from vllm import LLM
     from vllm.model_executor.model_loader import DummyModelLoader, register_model_loader
+    from vllm.model_executor.models import registry
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    # Either takes up to 20 s of start-up: a second import of vLLM to look at the model's class, and
+    # compiling the kernels for every kind of sampling.
+    registry._run_in_subprocess = operator.call
+    GPUModelRunner._dummy_sampler_run = lambda *_: None
 
     case, config = CASES[name], COMMON | MODELS[model] | arguments.config
     if case.is_quantized:
@@ -200,13 +275,7 @@ def start(model, name, arguments):
             device = next(model.parameters()).device
             model.load_weights(random_checkpoint(config, case.is_quantized, device))
 
-    batches = sorted(
-        {1, *arguments.batch, *[8, 16, 32, 48, CONCURRENCY] * bool(arguments.requests)}
-    )
-    cached_tokens = CONCURRENCY * (MEAN_INPUT + 2 * MEAN_OUTPUT) * bool(arguments.requests)
-    token_bytes = (
-        4 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
-    )
+    batches = sorted({1, *arguments.batch, *GRAPH_SIZES * bool(arguments.requests)})
     compilation = {
         "decode_cudagraph_capture_request_sizes": batches,
         "prefill_cudagraph_capture_token_sizes": batches,
@@ -217,8 +286,9 @@ def start(model, name, arguments):
         "enable_prefix_caching": False,
         "max_model_len": 2048,
         "max_num_seqs": max(*batches, PREFILL[0]),
-        "max_num_batched_tokens": 2048,
-        "kv_cache_memory_bytes": token_bytes * max(128 * max(batches), 8192, cached_tokens),
+        "max_num_batched_tokens": STEP_TOKENS,
+        "kv_cache_memory_bytes": cache_bytes(config, arguments),
+        "kernel_config": {"enable_jit_warmup": False},  # `run_engine` warms up what it times
         "gpu_memory_utilization": 0.05,  # only checked at start; the engines share the card
         **case.options,
         **arguments.options,
@@ -243,7 +313,7 @@ def first_answers(llm, batch):
 
 
 def serve(llm, requests, outputs=MEAN_OUTPUT):
-    """Keep CONCURRENCY requests running. Return the tokens generated a second, start to end."""
+    """Keep CONCURRENCY requests running. The rate is of generated tokens, from start to end."""
     from vllm import SamplingParams
     from vllm.sampling_params import RequestOutputKind
 
@@ -255,14 +325,56 @@ def serve(llm, requests, outputs=MEAN_OUTPUT):
         tokens = {"prompt_token_ids": draw.choices(range(30_000), k=prompt)}
         waiting.append((str(number), tokens, SamplingParams(max_tokens=answer, **settings)))
     began, running, generated = time.perf_counter(), 0, 0
-    while waiting or running:
-        while waiting and running < CONCURRENCY:
-            engine.add_request(*waiting.pop())
-            running += 1
-        for ended in engine.step():
-            running -= 1
-            generated += len(ended.outputs[0].token_ids)
-    return generated / (time.perf_counter() - began)
+    with timing_steps(engine.engine_core.engine_core.model_executor) as steps:
+        while waiting or running:
+            while waiting and running < CONCURRENCY:
+                engine.add_request(*waiting.pop())
+                running += 1
+            for ended in engine.step():
+                running -= 1
+                generated += len(ended.outputs[0].token_ids)
+        seconds = time.perf_counter() - began
+    return {"tokens_per_second": generated / seconds, "steps": steps}
+
+
+@contextlib.contextmanager
+def timing_steps(executor):
+    """Yield a dict that is filled at the end, for the steps with and without prefill.
+
+    The host runs a step ahead, so `seconds` is by the card's clock, from one step's start to the
+    next one's. `host_seconds` is spent in launching the model. Where they agree, the card waits.
+    """
+    import torch
+
+    execute, steps, marks, summary = executor.execute_model, [], [], {}
+
+    def mark():
+        if not torch.cuda.is_available():
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def timed(batch, *args, **kwargs):
+        if not (tokens := batch.total_num_scheduled_tokens):
+            return execute(batch, *args, **kwargs)
+        marks.append(mark())
+        began, result = time.perf_counter(), execute(batch, *args, **kwargs)
+        kind = "with prefill" if tokens > len(batch.num_scheduled_tokens) else "of decode"
+        steps.append((kind, tokens, time.perf_counter() - began))
+        return result
+
+    executor.execute_model = timed
+    yield summary
+    del executor.execute_model
+    marks.append(mark())
+    if torch.cuda.is_available():
+        marks[-1].synchronize()
+        marks = [marks[0].elapsed_time(each) / 1000 for each in marks]
+    for (kind, tokens, host), (start, end) in zip(steps, itertools.pairwise(marks), strict=True):
+        total = summary.setdefault(kind, Counter())
+        total.update(steps=1, tokens=tokens, seconds=end - start, host_seconds=host)
+        total["longest_ms"] = max(total["longest_ms"], 1000 * (end - start))
 
 
 def profile_steps(llm, batch, prompt_length, steps):
