@@ -39,6 +39,7 @@ from mxfp4_linear.operation import Operation
 from mxfp4_linear.recipe.architectures import EXPERT_NAME
 
 _TEXT_OPTION, _TEXT_KEY = "--calibration", "text"
+_ROOM_TO_SPARE = 1.5
 
 
 class Calibration:
@@ -107,7 +108,8 @@ class Calibration:
     def source(self, plan: ConversionPlan, device: torch.device) -> LazySource:
         """A GPU with room to spare also holds the hidden states, the embeddings and the head."""
         needed = memory_needed(self.sampling(plan), plan, device.type)
-        has_room = device.type == "cuda" and needed.device + needed.host < gpu_memory(device) / 2
+        wanted = _ROOM_TO_SPARE * (needed.device + needed.host)
+        has_room = device.type == "cuda" and wanted < gpu_memory(device)
         home = device if has_room else HOST
         return LazySource(plan.source, plan.rounded, home, device, torch.float32)
 
