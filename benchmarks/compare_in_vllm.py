@@ -251,7 +251,7 @@ def start(model, name, arguments):
     # Either takes up to 20 s of start-up: a second import of vLLM to look at the model's class, and
     # compiling the kernels for every kind of sampling.
     registry._run_in_subprocess = operator.call
-    GPUModelRunner._dummy_sampler_run = lambda *_: None
+    GPUModelRunner._dummy_sampler_run = lambda *_, **__: None
 
     case, config = CASES[name], COMMON | MODELS[model] | arguments.config
     if case.is_quantized:
