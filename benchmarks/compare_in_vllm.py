@@ -22,6 +22,7 @@ import random
 import statistics
 import sys
 import time
+import traceback
 from collections import Counter
 from importlib import metadata
 from pathlib import Path
@@ -122,9 +123,7 @@ def groups_that_fit(wanted, arguments):
 def card_bytes():
     import torch
 
-    return (
-        torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else math.inf
-    )
+    return torch.cuda.get_device_properties(0).total_memory
 
 
 def engine_bytes(model, name, arguments):
@@ -136,7 +135,7 @@ def engine_bytes(model, name, arguments):
         for tensor, shape in weight_shapes(config)
     )
     return (
-        weights + cache_bytes(config, arguments) + 1.5e9 + 32 * STEP_TOKENS * config["hidden_size"]
+        weights + cache_bytes(config, arguments) + 2.5e9 + 32 * STEP_TOKENS * config["hidden_size"]
     )
 
 
@@ -179,7 +178,8 @@ def run_all(wanted, arguments, results):
 def describe(run):
     kinds = (
         f"{each['steps']} steps {kind} in {each['seconds']:.2f} s "
-        f"(host {each['host_seconds']:.2f} s, longest {each['longest_ms']:.0f} ms)"
+        f"(host {each['host_seconds']:.2f} s, idle {each['idle_seconds']:.2f} s, "
+        f"longest {each['longest_ms']:.0f} ms)"
         for kind, each in run["steps"].items()
     )
     return f"{run['tokens_per_second']:.0f} tokens a second; {', '.join(kinds)}"
@@ -206,14 +206,21 @@ def run_engine(model, name, arguments, pipe):
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
     os.environ.update(VARIABLES | CASES[name].variables)
-    llm = start(model, name, arguments)
+    try:
+        answer_requests(start(model, name, arguments), arguments, pipe, began)
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)  # so that the cause ends the log, and not the noise of shutting down
+
+
+def answer_requests(llm, arguments, pipe, began):
     # Prompts, their length, and the tokens to generate. A prompt of one token makes every step, the
     # first too, a decode step in a graph.
     jobs = {batch: (batch, 1, STEPS) for batch in arguments.batch} | {"prefill": PREFILL}
     for job in jobs.values():
         generate(llm, *job)
     if arguments.requests:  # Some kernels are compiled, or loaded, when a token count first comes.
-        for tokens in (*range(300, 2000, 100), *range(2000, STEP_TOKENS, 500)):
+        for tokens in (*range(200, 2000, 99), *range(2000, STEP_TOKENS, 499)):
             generate(llm, batch := math.ceil(tokens / 2000), tokens // batch, 2)
         serve(llm, min(arguments.requests, CONCURRENCY), outputs=16)
     result = {
@@ -238,7 +245,7 @@ def environment():
 
     names = ("vllm", "torch", "humming-kernels")
     versions = {name: each.version for name in names for each in metadata.distributions(name=name)}
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
+    device = torch.cuda.get_device_name()
     return {"device": device, "versions": versions}
 
 
@@ -288,7 +295,7 @@ def start(model, name, arguments):
         "max_num_seqs": max(*batches, PREFILL[0]),
         "max_num_batched_tokens": STEP_TOKENS,
         "kv_cache_memory_bytes": cache_bytes(config, arguments),
-        "kernel_config": {"enable_jit_warmup": False},  # `run_engine` warms up what it times
+        "kernel_config": {"enable_jit_warmup": False},  # we warm up what we time
         "gpu_memory_utilization": 0.05,  # only checked at start; the engines share the card
         **case.options,
         **arguments.options,
@@ -342,39 +349,41 @@ def timing_steps(executor):
     """Yield a dict that is filled at the end, for the steps with and without prefill.
 
     The host runs a step ahead, so `seconds` is by the card's clock, from one step's start to the
-    next one's. `host_seconds` is spent in launching the model. Where they agree, the card waits.
+    next one's. Of those, the card had no step for `idle_seconds`. `host_seconds` go into launching
+    the model; where they come near `seconds`, the card also waits within the steps.
     """
     import torch
 
-    execute, steps, marks, summary = executor.execute_model, [], [], {}
+    execute, sample, steps, summary = executor.execute_model, executor.sample_tokens, [], {}
 
     def mark():
-        if not torch.cuda.is_available():
-            return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
         event.record()
         return event
 
-    def timed(batch, *args, **kwargs):
-        if not (tokens := batch.total_num_scheduled_tokens):
-            return execute(batch, *args, **kwargs)
-        marks.append(mark())
-        began, result = time.perf_counter(), execute(batch, *args, **kwargs)
-        kind = "with prefill" if tokens > len(batch.num_scheduled_tokens) else "of decode"
-        steps.append((kind, tokens, time.perf_counter() - began))
+    def timed_execute(batch, *args, **kwargs):
+        start, began = mark(), time.perf_counter()
+        result = execute(batch, *args, **kwargs)
+        if tokens := batch.total_num_scheduled_tokens:
+            kind = "with prefill" if tokens > len(batch.num_scheduled_tokens) else "of decode"
+            steps.append([kind, tokens, time.perf_counter() - began, start, start])
         return result
 
-    executor.execute_model = timed
+    def timed_sample(*args, **kwargs):
+        result = sample(*args, **kwargs)
+        steps[-1][-1] = mark()
+        return result
+
+    executor.execute_model, executor.sample_tokens = timed_execute, timed_sample
     yield summary
-    del executor.execute_model
-    marks.append(mark())
-    if torch.cuda.is_available():
-        marks[-1].synchronize()
-        marks = [marks[0].elapsed_time(each) / 1000 for each in marks]
-    for (kind, tokens, host), (start, end) in zip(steps, itertools.pairwise(marks), strict=True):
-        total = summary.setdefault(kind, Counter())
-        total.update(steps=1, tokens=tokens, seconds=end - start, host_seconds=host)
-        total["longest_ms"] = max(total["longest_ms"], 1000 * (end - start))
+    del executor.execute_model, executor.sample_tokens
+    torch.cuda.synchronize()
+    following = [start for *_, start, _ in steps[1:]] + [steps[-1][-1]]
+    for (kind, tokens, host, start, end), after in zip(steps, following, strict=True):
+        total, ms = summary.setdefault(kind, Counter()), start.elapsed_time(after)
+        total.update(steps=1, tokens=tokens, seconds=ms / 1000, host_seconds=host)
+        total["idle_seconds"] += end.elapsed_time(after) / 1000
+        total["longest_ms"] = max(total["longest_ms"], ms)
 
 
 def profile_steps(llm, batch, prompt_length, steps):
