@@ -7,9 +7,9 @@ The real command runs once, on random weights with a few blocks, and its progres
 stages. Each stage is then scaled to the whole model, erring on the slow side:
 
 - Starting Python's libraries and the GPU, and the check against RTN, count once.
-- Loading the model to generate with is scaled by its bytes.
-- Generating, the forward pass of the gradients, and writing are scaled by the blocks, as if the
-  embeddings and the head took no time.
+- Loading the model to generate with, and finishing the result, are scaled by their bytes.
+- Generating, the forward pass of the gradients, and writing the layers are scaled by the blocks, as
+  if the embeddings and the head took no time.
 - The backward pass and the fitting count their first block as it was, with the set-up, and every
   other as the slowest of the rest.
 
@@ -93,10 +93,17 @@ def timed_command(source, destination):
 def stages(times, model, few):
     """Yield each one's name, its seconds, and those estimated for the whole model."""
     whole = BLOCKS[model]
-    small, large = (
-        sum(math.prod(shape) for _, shape in weight_shapes(config_of(model, blocks)))
-        for blocks in (few, whole)
-    )
+    small, large = (dict(weight_shapes(config_of(model, blocks))) for blocks in (few, whole))
+    last_layer = times["Converting"][sum(name.endswith("_proj") for name in small) - 1]
+
+    def growth(layer_bits):
+        def bits(shapes):
+            return sum(
+                math.prod(shape) * (layer_bits if name.endswith("_proj") else 16)
+                for name, shape in shapes.items()
+            )
+
+        return bits(large) / bits(small)
 
     def scaled(name, start, end, factor=1):
         return name, end - start, (end - start) * factor
@@ -108,13 +115,14 @@ def stages(times, model, few):
     (started,), (ended,) = times["Started"], times["Ended"]
     text, gradients, fits = times["Generating text"], times["Measuring gradients"], times["Fitting"]
     yield scaled("Starting", 0, started)
-    yield scaled("Loading", started, text[0], large / small)
+    yield scaled("Loading", started, text[0], growth(16))
     yield scaled("Generating text", text[0], text[-1], whole / few)
     yield scaled("Gradients, forward", text[-1], gradients[few - 1], whole / few)
     yield by_block("Gradients, back", gradients[few - 1], gradients[few:])
     yield by_block("Fitting", gradients[-1], fits)
     yield scaled("Checking", fits[-1], times["Converting"][0])
-    yield scaled("Writing", times["Converting"][0], ended, whole / few)
+    yield scaled("Writing the layers", times["Converting"][0], last_layer, whole / few)
+    yield scaled("Finishing the result", last_layer, ended, growth(4.25))
 
 
 def report(times, model, few):

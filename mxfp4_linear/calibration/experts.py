@@ -20,6 +20,7 @@ from mxfp4_linear.calibration.passes import Passes, arguments_of
 from mxfp4_linear.calibration.ranks import Ranks
 from mxfp4_linear.errors import naming
 from mxfp4_linear.model.expert_loop import ExpertLoop
+from mxfp4_linear.nn.routing import places_by_expert
 from mxfp4_linear.recipe.architectures import EXPERT_NAME, Cut, role_of
 
 # For the experts that are rounded together. A CPU is quickest while they fit its cache.
@@ -111,28 +112,26 @@ class _Stack:
                     found = *rows, chosen[used], weights[used].float()
                     for column, tensor in zip(columns, found, strict=True):
                         column.append(tensor)
-        self.inputs, self.exact, self.chosen, self.weights = (
+        self.inputs, self.exact, chosen, self.weights = (
             _of_all_ranks(column, ranks, self.device) for column in columns
         )
+        self._places = places_by_expert(chosen)
         self._inner: dict[str, torch.Tensor] = {}
 
     def record_exact(self, path: str) -> None:
         """A down projection's input, which cannot be had once those before it are rounded."""
-        if len(tokens := self._routed(path)[0]):
+        if places := self._places.get(_number(path)):
             with fast_products(self.device):
-                self._inner[path] = parked(self._input_of(path, self.exact, tokens))
+                self._inner[path] = parked(self._input_of(path, self.exact, places[0]))
 
     def sample(self, path: str) -> _Sample | None:
-        tokens, slots = self._routed(path)
-        if not len(tokens):
+        if _number(path) not in self._places:
             return None
+        tokens, slots = self._places[_number(path)]
         inner = self._inner.pop(path, None)
         exact = self._input_of(path, self.exact, tokens) if inner is None else inner
         inputs = self._input_of(path, self.inputs, tokens)
         return _Sample(inputs, exact.to(inputs), self.weights[tokens, slots, None])
-
-    def _routed(self, path: str) -> tuple[torch.Tensor, ...]:
-        return torch.where(self.chosen == _number(path))
 
     def _input_of(self, path: str, rows: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         x = rows[tokens].float()

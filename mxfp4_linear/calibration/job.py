@@ -44,6 +44,7 @@ class Job:
     objective: Objective
     store: Store = field(default_factory=Store)
     progress: StageProgress = no_progress
+    has_room: bool = False  # on its GPU, for larger batches
 
     @property
     def ranks(self) -> Ranks:

@@ -39,7 +39,7 @@ class LazySource:
         dtype: torch.dtype | None = None,
     ) -> None:
         """What lies around the blocks is at `home`. They are taken to `device`, as `dtype`."""
-        self._source, self._needed = source, needed
+        self._source, self._needed, self.home = source, needed, home
         self.layers: dict[str, Placed[FloatLayer]] = {}  # by path
         held = dtype if home.type == "cuda" else lazy_dtype(source, home)
         self.model = _lazy_model(source.checkpoint, self._defer, home, held, device, dtype)

@@ -20,9 +20,11 @@ from mxfp4_linear.calibration.store import Store
 from mxfp4_linear.calibration.stream import Stream
 from mxfp4_linear.errors import FallbackWarning, naming
 from mxfp4_linear.operation import Operation
+from mxfp4_linear.recipe.architectures import EXPERT_NAME
 
 TOKENS_AT_ONCE, _CHECKED_AT_ONCE = 4096, 2048
 REMEDY = "quantize it without calibration"
+_WIDER_WITH_EXPERTS = 4  # each is launched for each batch, however few its tokens
 _FITTED, _CHECKED = "fitted", "checked"
 
 
@@ -97,7 +99,9 @@ def _fit_and_check(
     vectors: Mapping[str, torch.dtype] | None,
     text: CalibrationText,
 ) -> dict[str, torch.Tensor]:
-    probe, batches = job.probe(text.fitted), job.batches(text.fitted, TOKENS_AT_ONCE)
+    is_wider = job.has_room and any(map(EXPERT_NAME.fullmatch, operations))
+    at_once = TOKENS_AT_ONCE * (_WIDER_WITH_EXPERTS if is_wider else 1)
+    probe, batches = job.probe(text.fitted), job.batches(text.fitted, at_once)
     checks = [job.batches(each, _CHECKED_AT_ONCE) for each in text.checked.values()]
     held_back = [batch for each in checks for batch in each]
     total = sum(bool(within(prefix, operations)) for prefix in job.model.blocks)

@@ -70,7 +70,7 @@ class Store:
         return self._held[key]
 
     def _write(self, key: str, tensors: dict[str, torch.Tensor]) -> None:
-        self._held[key] = tensors
+        self._held[key] = {name: tensor.clone() for name, tensor in tensors.items()}
 
 
 class WorkFolder(Store):
@@ -157,6 +157,10 @@ class WorkFolder(Store):
             raise MXFP4Error(f"{self.path} is damaged ({error}); remove it") from None
 
     def _write(self, key: str, tensors: dict[str, torch.Tensor]) -> None:
+        names = {tensor.data_ptr(): name for name, tensor in tensors.items()}
+        tensors = {  # safetensors refuses one tensor under two names
+            name: t if names[t.data_ptr()] == name else t.clone() for name, t in tensors.items()
+        }
         with self._writing():
             save_file(tensors, path := self.path / f"{key}{_UNFINISHED}")
             flush(path)
@@ -176,4 +180,4 @@ def _flattened(tree: Tree, prefix: str = "") -> Iterator[tuple[str, torch.Tensor
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{name}/")
         else:
-            yield prefix + name, value.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            yield prefix + name, value.cpu().contiguous()

@@ -114,7 +114,8 @@ class Calibration:
         return LazySource(plan.source, plan.rounded, home, device, torch.float32)
 
     def job(self, plan: ConversionPlan, source: LazySource) -> Job:
-        return Job(source.model, self.objective(plan), self.store, self.progress)
+        has_room = source.home.type == "cuda"
+        return Job(source.model, self.objective(plan), self.store, self.progress, has_room)
 
     def __call__(self, plan: ConversionPlan, device: torch.device) -> Iterator[Calibrated]:
         """Do all the work, and return what the first rank is to write."""

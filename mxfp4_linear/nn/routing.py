@@ -12,12 +12,19 @@ def run_routed(
     """Sum `run(expert, rows)` over each token's experts. The host reads the routing."""
     rows, index, weights = (each.reshape(-1, each.shape[-1]) for each in (x, index, weights))
     total = torch.zeros_like(rows, dtype=torch.float32)
-    for expert in index.unique().tolist():
+    for expert, (tokens, slots) in places_by_expert(index).items():
         if 0 <= expert < count:  # other values mean "no expert"
-            tokens, slots = torch.where(index == expert)
             output = run(expert, rows[tokens])
             total.index_add_(0, tokens, output.float() * weights[tokens, slots, None])
     return total.to(x.dtype).view_as(x)
+
+
+def places_by_expert(index: Tensor) -> dict[int, tuple[Tensor, Tensor]]:
+    """The tokens and slots of each value in a `[tokens, slots]` index, with one wait for all."""
+    chosen, order = index.flatten().sort(stable=True)
+    experts, counts = torch.stack(chosen.long().unique_consecutive(return_counts=True)).tolist()
+    tokens, slots = (order // index.shape[1]).split(counts), (order % index.shape[1]).split(counts)
+    return dict(zip(experts, zip(tokens, slots, strict=True), strict=True))
 
 
 def routed_by_position(x: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,7 +5,7 @@ import random
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -80,6 +80,7 @@ def generate_text(
     def report(rows: int, position: int) -> None:
         progress(len(sequences) * length + rows * position, len(own) * length, "Generating text")
 
+    chances = chances.to(model.device)
     for batch in torch.tensor(own).chunk(-(-len(own) // rows_at_once)) if own else ():
         sampler = _Sampler([prompts[n] for n in batch], chances[batch], partial(report, len(batch)))
         sequences += _sample(model, sampler, length).split(1)
@@ -160,6 +161,16 @@ class _Float32Attention(TorchFunctionMode):
         return func(*wide[0], **wide[1]).to(args[0].dtype)
 
 
+@contextmanager
+def _grouped_experts(model: Any) -> Iterator[None]:
+    """Transformers 5.17 would decode with a copy of the experts' weights for each row."""
+    vars(model)["_optimize_model_for_decode"] = nullcontext
+    try:
+        yield
+    finally:
+        del vars(model)["_optimize_model_for_decode"]
+
+
 def _sample(model: Any, sampler: _Sampler, length: int) -> torch.Tensor:
     first = torch.tensor([prompt[:1] for prompt in sampler.prompts], device=model.device)
     # The model's own settings would narrow the text, and end it early.
@@ -169,6 +180,7 @@ def _sample(model: Any, sampler: _Sampler, length: int) -> torch.Tensor:
         with (
             explaining("the model cannot write text"),
             without_cudnn_attention(),
+            _grouped_experts(model),
             _Float32Attention() if is_slow else nullcontext(),
         ):
             return model.generate(

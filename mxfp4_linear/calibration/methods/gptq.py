@@ -8,7 +8,9 @@ Where the cost of errors in the outputs is known, error is handed on between out
 (Tseng et al., 2025). An FP8 layer loses so little that the first pass is enough.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -23,8 +25,10 @@ from mxfp4_linear.calibration.methods.rounding import (
     to_nearest_float8_,
 )
 from mxfp4_linear.calibration.ranks import ALONE, Ranks
-from mxfp4_linear.errors import MXFP4Error
+from mxfp4_linear.errors import FallbackWarning, MXFP4Error
 from mxfp4_linear.format import BLOCK_SIZE, FLOAT8_MAX, SMALLEST_TOKEN_TOP, dequantize, quantize
+from mxfp4_linear.kernels import triton
+from mxfp4_linear.kernels.hardware import architecture_of
 from mxfp4_linear.operation import FP8, W4A16, Operation
 
 # Shares of the mean diagonal, tried in turn until the Hessian can be factorized.
@@ -90,15 +94,11 @@ def fit_together(
     errors = [
         (product(rounding.hessians, each) * each).sum(1) for each in (rounded - columns, columns)
     ]
-    fits = []
-    for index, error in enumerate(torch.stack(errors, dim=-1)):  # all is on its grid by now
-        back = orders[index].argsort()
-        if operation.scheme is FP8:
-            values = codes[index, back].T.contiguous().to(torch.float8_e4m3fn)
-            fits.append(Fit(values.view(torch.uint8), scales[index, 0, :, None], error))
-        else:
-            fits.append(Fit(*quantize(rounded[index, back].T), error))
-    return fits
+    back, error = orders.argsort(1)[..., None].expand(columns.shape), torch.stack(errors, dim=-1)
+    if operation.scheme is FP8:  # all is on its grid by now
+        values = codes.gather(1, back).mT.contiguous().to(torch.float8_e4m3fn)
+        return list(map(Fit, values.view(torch.uint8), scales.mT, error))
+    return list(map(Fit, *quantize(rounded.gather(1, back).mT), error))
 
 
 def likely_result(weight: torch.Tensor, hessian: torch.Tensor, rotate: bool) -> torch.Tensor:
@@ -131,7 +131,7 @@ class _Rounding:
         diagonals = factors.diagonal(dim1=1, dim2=2).clone()
         self.cost = diagonals**-2  # of a unit of error, once later columns make up for it
         self.handed_on = factors.div_(diagonals[..., None]).triu_(1)
-        self.codes = hessians.new_tensor(CODES)
+        self.round_block, self.improve_span = _inner_loops(hessians.device)
 
     def __call__(self, columns: torch.Tensor) -> torch.Tensor:
         return self._dealt(self._to_mxfp4, columns)
@@ -151,7 +151,7 @@ class _Rounding:
         return self.ranks.add_(result)
 
     def _to_mxfp4(self, exact: torch.Tensor) -> torch.Tensor:
-        rounded, scales = self._sweep(exact.clone(), _round_block)
+        rounded, scales = self._sweep(exact.clone(), self.round_block)
         for _ in range(_REVISITS):
             self._revisit(rounded, scales, exact)
         return rounded
@@ -163,7 +163,7 @@ class _Rounding:
         for index in range(len(scales)):
             block, later = _block(index), slice((index + 1) * BLOCK_SIZE, k)
             rounded[:, block], scales[index], errors = round_block(
-                columns[:, block], self.handed_on[:, block, block], self.cost[:, block], self.codes
+                columns[:, block], self.handed_on[:, block, block], self.cost[:, block]
             )
             if later.start < k:
                 columns[:, later].baddbmm_(self.handed_on[:, block, later].mT, errors, alpha=-1)
@@ -176,8 +176,30 @@ class _Rounding:
             span, own = _block(first, _SPAN), scales[first : first + _SPAN]
             rows = self.hessians[:, span]
             pull, within = product(rows, errors), rows[..., span].float()
-            (improved,) = _improve_span(rounded[:, span], own, pull, within)
+            (improved,) = self.improve_span(rounded[:, span], own, pull, within)
             rounded[:, span], errors[:, span] = improved, exact[:, span] - improved
+
+
+@cache
+def _inner_loops(device: torch.device) -> tuple[Step, Step]:
+    """What rounds a block, and what improves a span."""
+    if device.type == "cuda":
+        if not (lacking := triton.missing(architecture_of(device))):
+            return _kernels()
+        warnings.warn(
+            f"{lacking}; so calibration rounds more slowly", FallbackWarning, stacklevel=1
+        )
+    table = torch.tensor(CODES, device=device)
+    return lambda *tensors: _round_block(*tensors, table), _improve_span
+
+
+def _kernels() -> tuple[Step, Step]:
+    from mxfp4_linear.calibration.methods import gptq_kernels
+
+    return (
+        partial(gptq_kernels.round_block, top=_TOP_UNDER_LARGER_SCALE),
+        partial(gptq_kernels.improve_span, changes=_CHANGES_IN_A_VISIT, most_blocks=_SPAN),
+    )
 
 
 @replayed

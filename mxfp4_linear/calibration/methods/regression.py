@@ -4,6 +4,8 @@ Fitting to that, as GPFQ, GPTAQ and Qronos do, makes a layer correct what it can
 earlier layers and of its own rounded inputs.
 """
 
+import math
+
 import torch
 
 from mxfp4_linear.calibration.methods.products import add_product_, operand, product
@@ -69,27 +71,32 @@ class Regression:
         """
         hessian, cross, sums = self.hessian, self._cross, self._sums
         del self.hessian, self._cross, self._sums
-        if not all(each.isfinite().all() for each in (hessian, sums)):
+        tops = torch.stack([each.abs().max() for each in (hessian.diagonal(), *sums)]).tolist()
+        if not all(map(math.isfinite, tops)):  # a GPU is waited for only here
             raise MXFP4Error("its inputs on the text are not finite; inspect the source")
         energy = hessian.diagonal()
         floor = energy + energy.median() + _MIN_ENERGY * energy.mean()
         damping = (_DAMPING + len(energy) / max(self.tokens, len(energy))) * floor
         energy += damping + _ROUNDING_DAMPING * floor
-        if not all(each.any() for each in sums):
+        if not all(tops[1:]):
             return self.weight, hessian
         first, second = (
             each if self._has_shortfall else product(self.weight, each) for each in sums
         )
         cross.diagonal().add_(damping)
-        moves = (_move(first, second, cross, ridge * floor) for ridge in ranks.dealt(_RIDGES))
-        gain, move = max(moves, key=lambda found: found[0], default=(-1.0, torch.empty_like(first)))
-        gains = ranks.each(gain)
-        return self.weight + ranks.copy_(move.contiguous(), gains.index(max(gains))), hessian
+        gain, move = first.new_full((), -1.0), torch.zeros_like(first)
+        for ridge in ranks.dealt(_RIDGES):
+            own_gain, own_move = _move(first, second, cross, ridge * floor)
+            move, gain = own_move.where(own_gain > gain, move), gain.fmax(own_gain)
+        if ranks.size > 1:
+            gains = ranks.each(float(gain))
+            move = ranks.copy_(move.contiguous(), gains.index(max(gains)))
+        return self.weight + move, hessian
 
 
 def _move(
     first: torch.Tensor, second: torch.Tensor, cross: torch.Tensor, ridge: torch.Tensor
-) -> tuple[float, torch.Tensor]:
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the expected gain, and the ridge solution shrunk by its split-half correlation.
 
     With `m = m1 + m2` from the two halves and `C` for `cross`, that is `4 (m1 C m2) / (m C m)`.
@@ -105,13 +112,15 @@ def _move(
     move, agreed = moves[0] + moves[1], 4 * (moves[0] * second).sum()
     size = (move * (first + second - move * ridge)).sum()  # under `cross`
     share = (agreed / size.clamp(min=0)).nan_to_num(0.0, 0.0, 0.0).clamp(min=0)
-    return (float(share * agreed), move * share) if share else (0.0, torch.zeros_like(move))
+    return (share * agreed).nan_to_num(0.0), move.mul_(share).masked_fill_(share == 0, 0)
 
 
 def token_shares(rows: torch.Tensor, first: float = 1.0) -> torch.Tensor:
     """How much each of sequences' `[..., T, K]` rows counts. The first may count for more."""
     lengths = rows.norm(dim=-1, keepdim=True)
-    usual = lengths.where(lengths > 0, torch.nan).nanquantile(0.5, -2, True, interpolation="lower")
+    zeros = (lengths == 0).sum(-2, keepdim=True)
+    middle = (zeros + lengths.shape[-2] - 1) // 2  # of the others; `quantile` waits for a GPU
+    usual = lengths.sort(-2).values.gather(-2, middle)
     shares = (_MAX_TOKEN_NORM * usual / lengths).nan_to_num_(1.0, 1.0)
     shares[..., :1, :].clamp_(max=first)
     shares[..., 1:, :].clamp_(max=1)
