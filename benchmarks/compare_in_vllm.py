@@ -12,6 +12,7 @@ which overlapping kernels count once: a sum over kernels also counts the time th
 
 import argparse
 import contextlib
+import importlib.util
 import itertools
 import json
 import math
@@ -259,6 +260,8 @@ def start(model, name, arguments):
     # compiling the kernels for every kind of sampling.
     registry._run_in_subprocess = operator.call
     GPUModelRunner._dummy_sampler_run = lambda *_, **__: None
+    if name.startswith("stock") and importlib.util.find_spec("humming"):
+        compile_each_humming_kernel_once()
 
     case, config = CASES[name], COMMON | MODELS[model] | arguments.config
     if case.is_quantized:
@@ -302,6 +305,21 @@ def start(model, name, arguments):
         "compilation_config": compilation | arguments.options.get("compilation_config", {}),
     }
     return LLM(str(folder), **options)
+
+
+def compile_each_humming_kernel_once():
+    """Humming 0.1.20 can crash when two threads set up equal kernels, which are one object."""
+    from humming.jit.runtime import KernelRuntime
+
+    compile_many = KernelRuntime.compile_many
+
+    def compile_distinct(specs, device=None):
+        specs = list(specs)
+        distinct = [each for index, each in enumerate(specs) if each not in specs[:index]]
+        kernels = compile_many(distinct, device)
+        return [kernels[distinct.index(each)] for each in specs]
+
+    KernelRuntime.compile_many = staticmethod(compile_distinct)
 
 
 def generate(llm, batch, prompt_length, tokens, first=0):

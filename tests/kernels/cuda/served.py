@@ -45,6 +45,7 @@ def in_sglang(checkpoint, rows):
     options = {"attention_backend": "triton", "sampling_backend": "pytorch"}
     options |= {"grammar_backend": "none", "max_total_tokens": 8192, "context_length": 1024}
     options |= {"max_running_requests": len(rows), "host": "127.0.0.1"}
+    options |= {"nccl_port": 29500}  # unused; without one, SGLang probes ports on every interface
     options |= json.loads(os.environ.get("SGLANG_OPTIONS", "{}"))
     arguments = ServerArgs(model_path=checkpoint, quantization="mxfp4_linear", **options)
     arguments.resolve_once()
