@@ -1,12 +1,13 @@
 """Turn a call into kernel launches: cut it into chunks, find scratch memory, fill in addresses.
 
 A server's mixed steps each bring a new token count and new addresses. So what the count decides is
-worked out once for all layers of a shape, and nothing is remembered by address.
+worked out once for all layers of a shape, and only decode steps are remembered by address.
 """
 
 import functools
 import struct
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -36,10 +37,14 @@ from mxfp4_linear.weights.packed_experts import PackedExperts
 SCRATCH_BYTES = 64 << 20  # twice that where a wide token may need bfloat16
 EXPERTS_SCRATCH_BYTES = 256 << 20  # larger, since every chunk reads the weights again
 
-_REMEMBERED_COUNTS = 64  # of tokens, for each launcher
+# For each launcher, which all layers of one shape share.
+_REMEMBERED_COUNTS, _REMEMBERED_CALLS = 64, 256
+_MAX_DECODE_TOKENS = 128
 # The first fields of a `Call`: x, y, weight, gate, input_scale, norm_weight and both residuals.
 _OPERANDS = struct.Struct("14Q")
 _WITH_STATIC_SHARED_MEMORY = ("mxfp4_prepare_input", "mxfp4_sort_pairs")
+
+_Step = tuple[list[nvidia.Launch], Any]  # some kernels, and the arguments that they share
 
 _loaded: dict[tuple[int, str], nvidia.Kernel] = {}
 
@@ -109,11 +114,9 @@ class _Projection:
         launches = self.plan.launches(self.problem, call)
         return _Product(self, call, _bind(self._kernels, launches, stream))
 
-    def run(self, launches: list[nvidia.Launch], call: Call) -> None:
+    def arguments(self, call: Call) -> Any:
         maps = self.plan.tensor_maps(self.problem, call, self._device_index)
-        arguments = nvidia.arguments(call, *maps)
-        for launch in launches:
-            launch(arguments)
+        return nvidia.arguments(call, *maps)
 
 
 class _Launcher(ABC):
@@ -124,17 +127,27 @@ class _Launcher(ABC):
             _Projection(*each, self._device_index) for each in plan.projections(problem)
         ]
         self._schedule = functools.lru_cache(_REMEMBERED_COUNTS)(self._cut_into_chunks)
+        self._steps: Callable[..., list[_Step]] = self._bind_steps
+        if problem.tokens <= _MAX_DECODE_TOKENS:  # PyTorch hands out the same addresses each time
+            self._steps = functools.lru_cache(_REMEMBERED_CALLS)(self._bind_steps)
 
     def _run(self, tokens: int, *operands: object) -> None:
         stream = current_stream(self._device_index)
-        chunks, scratch_bytes = self._schedule(stream, tokens)
+        _, scratch_bytes = self._schedule(stream, tokens)
         scratch = nvidia.allocate(scratch_bytes, stream) if scratch_bytes else 0
         try:
-            for chunk in chunks:
-                self._run_chunk(chunk, scratch, *operands)
+            for launches, arguments in self._steps(stream, tokens, scratch, *operands):
+                for launch in launches:
+                    launch(arguments)
         finally:
             if scratch:
                 torch.cuda.caching_allocator_delete(scratch)
+
+    def _bind_steps(self, stream: int, tokens: int, scratch: int, *operands: Any) -> list[_Step]:
+        steps = []
+        for chunk in self._schedule(stream, tokens)[0]:
+            steps += self._bind_chunk(chunk, scratch, *operands)
+        return steps
 
     def _cut_into_chunks(self, stream: int, tokens: int) -> tuple[list[Any], int]:
         size = self._chunk(tokens)
@@ -162,10 +175,10 @@ class _Launcher(ABC):
 
     @abstractmethod
     def _chunk_at(self, stream: int, first: int, tokens: int, offsets: dict[str, int]) -> Any:
-        """All that `_run_chunk` needs but addresses."""
+        """All that `_bind_chunk` needs but addresses."""
 
     @abstractmethod
-    def _run_chunk(self, chunk: Any, scratch: int, *operands: Any) -> None: ...
+    def _bind_chunk(self, chunk: Any, scratch: int, *operands: Any) -> list[_Step]: ...
 
 
 class DenseLauncher(_Launcher):
@@ -218,17 +231,19 @@ class DenseLauncher(_Launcher):
         products = [each.at(stream, tokens, tokens, offsets) for each in self._projections]
         return _Chunk(first, offsets, products)
 
-    def _run_chunk(self, chunk: _Chunk, scratch: int, *operands: Any) -> None:
+    def _bind_chunk(self, chunk: _Chunk, scratch: int, *operands: Any) -> list[_Step]:
         x, y, weights, residual, total, epsilon = operands
         first, offsets, products = chunk
         if first:
             skipped = 2 * first * self._problem.k
             x, residual, total = (each and each + skipped for each in (x, residual, total))
             y += 2 * first * self._problem.n
+        steps = []
         for projection, template, launches in products:
             call = _filled(template, offsets, scratch, x, y, *weights, residual, total)
             call.epsilon = epsilon
-            projection.run(launches, call)
+            steps.append((launches, projection.arguments(call)))
+        return steps
 
 
 class ExpertsLauncher(_Launcher):
@@ -290,7 +305,7 @@ class ExpertsLauncher(_Launcher):
         template = Call(tokens=pairs, prepared_rows=rows, **self._fields)
         return _ExpertsChunk(first, offsets, *results, gate_up, down, template, sort, combine)
 
-    def _run_chunk(self, chunk: _ExpertsChunk, scratch: int, *operands: Any) -> None:
+    def _bind_chunk(self, chunk: _ExpertsChunk, scratch: int, *operands: Any) -> list[_Step]:
         x, y, index, weights, (gate, up, down), (up_scale, down_scale) = operands
         routing, skipped = self._routing, 2 * chunk.first * self._problem.k
         index += chunk.first * routing.top_k * routing.index_dtype.itemsize
@@ -304,10 +319,12 @@ class ExpertsLauncher(_Launcher):
 
         routed = filled(chunk.template, outputs, y + skipped, *NO_MATRIX, *NO_MATRIX, 0)
         arguments = nvidia.arguments(routed)
-        for sort in chunk.sort:
-            sort(arguments)
-        projection, template, launches = chunk.gate_up
-        projection.run(launches, filled(template, x + skipped, inner, *up, *gate, up_scale))
-        projection, template, launches = chunk.down
-        projection.run(launches, filled(template, inner, outputs, *down, *NO_MATRIX, down_scale))
-        chunk.combine(arguments)
+        first, last = chunk.gate_up, chunk.down
+        gate_up_call = filled(first.template, x + skipped, inner, *up, *gate, up_scale)
+        down_call = filled(last.template, inner, outputs, *down, *NO_MATRIX, down_scale)
+        return [
+            (chunk.sort, arguments),
+            (first.launches, first.projection.arguments(gate_up_call)),
+            (last.launches, last.projection.arguments(down_call)),
+            ([chunk.combine], arguments),
+        ]

@@ -79,7 +79,7 @@ def test_tiles_cover_each_token_once_within_the_scratch_limit(record, scheme, to
     assert len(record.freed) == len(record.allocated)
 
 
-def test_each_call_passes_its_own_tensors(record):
+def test_a_remembered_launch_is_not_used_for_other_tensors(record):
     problem = Problem(H100, Operation(W4A4), 64, N, K)
     launcher = cuda.prepare(problem, cuda.plan(problem), torch.device("cuda", 0))
     weights = [PackedWeight.from_plain(*oracle.random_weight(N, K)) for _ in range(2)]
