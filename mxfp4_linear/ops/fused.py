@@ -40,7 +40,7 @@ def fused_linear(
         norm_weight = None if norm_weight is None else calls.autocast(norm_weight)
         residual = None if residual is None else calls.autocast(residual)
     fused = Fused(gate, gate_bias, norm_weight, epsilon, residual)
-    _check(x, weight, bias, operation, fused, name)
+    check_fused(x, weight, bias, operation, fused, name)
     if weight.input_scale is not None or operation.static_scale:
         weight, operation = calls.with_static_scale(weight, operation)
     if calls.is_transformed() or calls.needs_gradient(x, bias, gate_bias, norm_weight, residual):
@@ -92,7 +92,7 @@ def unfused_linear(
     return reference.activate(operation.activation, gate, y.float()).to(x.dtype), total
 
 
-def _check(
+def check_fused(
     x: Tensor,
     weight: PackedWeight,
     bias: Tensor | None,

@@ -1,5 +1,6 @@
 """The Inductor pass, in vLLM's piecewise compilation as a GPU has it."""
 
+import json
 from collections import Counter
 
 import pytest
@@ -9,7 +10,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 from vllm.config import CompilationMode, VllmConfig
 
-from mxfp4_linear import MXFP4Linear, load_model
+from mxfp4_linear import MXFP4Error, MXFP4Linear, load_model
 from mxfp4_linear.integrations.vllm import fusion
 from mxfp4_linear.kernels import cpu
 from mxfp4_linear.kernels.dispatch import execute
@@ -105,6 +106,27 @@ def test_the_pass_takes_in_only_what_the_backend_offers(logged, monkeypatch):
     refusal, announcement = logged
     assert refusal.endswith("its kernels do not offer norm, residual")
     assert announcement == "mxfp4_linear fuses linear + SiLU-and-multiply, backend cpu"
+
+
+@pytest.mark.parametrize(
+    ("position", "spoil", "message"),
+    [
+        (0, lambda x: x[:, :32], "do not fit"),
+        (2, lambda scales: scales[:32], "do not fit"),
+        (5, lambda bias: bias[:8], "the bias"),
+        (6, torch.Tensor.float, "the norm's weight"),
+        (7, lambda residual: residual[:1], "the residual"),
+    ],
+)
+def test_the_op_checks_a_call_that_follows_a_good_one(position, spoil, message):
+    layer = MXFP4Linear.from_linear(torch.nn.Linear(64, 128).bfloat16(), "w4a16")
+    x, op = torch.randn(5, 64).bfloat16(), torch.ops.mxfp4_linear.served_linear
+    settings = json.dumps([128, 64, layer.packed_weight.spread, "w4a16", False, 0.01, False, 8])
+    arguments = [x, *layer.packed_weight[:3], None, layer.bias.detach(), x[0], x, settings]
+    op(*arguments)
+    arguments[position] = spoil(arguments[position])
+    with pytest.raises(MXFP4Error, match=message):
+        op(*arguments)
 
 
 def test_a_compiled_llama_block_is_four_calls(llama, other_llama, logged, monkeypatch, tmp_path):

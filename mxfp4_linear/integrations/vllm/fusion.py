@@ -7,10 +7,11 @@ gets the op below, because a server's larger steps run outside CUDA graphs and w
 """
 
 import inspect
+import json
 import operator
 import os
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +20,6 @@ from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.config import CompilationMode
 from vllm.platforms import current_platform
 
-from mxfp4_linear import ops
 from mxfp4_linear.integrations.serving import METHOD_NAME
 from mxfp4_linear.integrations.serving.fusion import SILU, steps_of, warm_up_fused, why_not_fused
 from mxfp4_linear.integrations.serving.settings import (
@@ -29,13 +29,30 @@ from mxfp4_linear.integrations.serving.settings import (
 )
 from mxfp4_linear.integrations.vllm import graphs
 from mxfp4_linear.integrations.vllm.linear import logger
+from mxfp4_linear.kernels.dispatch import execute
 from mxfp4_linear.kernels.dispatch.execute import BACKEND_VARIABLE
 from mxfp4_linear.kernels.dispatch.warmup import CallSettings
+from mxfp4_linear.kernels.problem import Fused
 from mxfp4_linear.operation import Operation, scheme_named
 from mxfp4_linear.ops import calls
+from mxfp4_linear.ops.fused import check_fused
 from mxfp4_linear.weights.packed import PackedWeight
 
-_warmed_up: dict[tuple[object, ...], Operation] = {}
+
+class _Settings(NamedTuple):
+    """The op takes them as one string, since the dispatcher's cost grows with the arguments."""
+
+    n: int
+    k: int
+    spread: int
+    scheme: str
+    rotate: bool
+    epsilon: float
+    is_gated: bool
+    max_tokens: int
+
+
+_warmed_up: dict[tuple[object, ...], tuple[_Settings, Operation]] = {}
 
 
 def set_up(config: Any) -> None:
@@ -85,19 +102,21 @@ class FusionPass(InductorPass):
                     break
 
     def _fuse(self, node: Node, norm: graphs.Norm | None, product: Node | None) -> bool:
-        x, bias, *weight, scheme, rotate, input_scale = graphs.arguments_of(node)
+        x, bias, *weight, n, k, spread, scheme, rotate, input_scale = graphs.arguments_of(node)
         x, residual, norm_weight, epsilon, total = norm or graphs.Norm(x)
-        layer = [*weight, input_scale, bias, scheme, rotate, norm_weight, epsilon]
-        is_gated = product is not None
-        values: list[Any] = map_arg([x, *layer, residual, is_gated], graphs.value_of)
-        call = _call_of(*values)
+        layer, is_gated = [*weight, input_scale, bias, norm_weight], product is not None
+        settings = _Settings(n, k, spread, scheme, rotate, epsilon, is_gated, self.max_tokens)
+        if any(isinstance(each, Node) for each in settings):  # Dynamo left it open
+            return False
+        values: list[Any] = map_arg([x, *layer, residual], graphs.value_of)
+        call = _call_of(settings, *values)
         if (norm or is_gated) and (reason := why_not_fused(call, self.max_tokens)):
             logger.info_once(f"{METHOD_NAME} does not fuse {steps_of(call.operation)}: {reason}")
             return False
         with node.graph.inserting_before(node):
             matrix = [-1, call.weight.k]
             x, residual = graphs.reshaped(x, matrix), residual and graphs.reshaped(residual, matrix)
-            fused = graphs.call(node.graph, _SERVED, x, *layer, residual, is_gated, self.max_tokens)
+            fused = graphs.call(node.graph, _SERVED, x, *layer, residual, json.dumps(settings))
             for index, old in enumerate((product or node, total)):
                 if old is not None:
                     graphs.replace(old, graphs.call(node.graph, operator.getitem, fused, index))
@@ -109,44 +128,51 @@ def _served_linear(
     codes: Tensor,
     scales: Tensor,
     row_ranges: Tensor,
-    n: int,
-    k: int,
-    spread: int,
     input_scale: Tensor | None,
     bias: Tensor | None,
-    scheme: str,
-    rotate: bool,
     norm_weight: Tensor | None,
-    epsilon: float,
     residual: Tensor | None,
-    is_gated: bool,
-    max_tokens: int,
+    settings: str,
 ) -> list[Tensor]:
-    """`ops.fused_linear`, whose first call, in vLLM's profile run, prepares every token count.
-
-    The pass could not do that: it does not run when vLLM loads a graph from its cache.
-    """
-    weight = PackedWeight(codes, scales, row_ranges, n, k, spread, input_scale)
-    calls.check_op_tensors(x, weight)
-    absent = input_scale is None, bias is None, norm_weight is None, residual is None
-    kind = x.device, x.dtype, n, k, spread, scheme, rotate, is_gated, max_tokens, absent
-    is_fused = is_gated or norm_weight is not None
-    if (operation := _warmed_up.get(kind)) is None:
-        call = _call_of(x, *weight, bias, scheme, rotate, norm_weight, epsilon, residual, is_gated)
-        if is_fused:  # the plain layers were prepared as they were loaded
-            warm_up_fused(call, max_tokens, logger)
-        operation = _warmed_up[kind] = call.operation.with_scale(input_scale)
-    if not is_fused:
-        return [ops.linear(x, weight, bias, operation)]
-    y, total = ops.fused_linear(
-        x, weight, bias, operation, norm_weight=norm_weight, epsilon=epsilon, residual=residual
+    """`ops.fused_linear`, with its checks done once for each kind of call."""
+    shape = x.shape
+    # All that those checks look at, but the token count.
+    kind = (
+        (settings, x.dtype, x.device, len(shape), shape[-1], input_scale is None),
+        (codes.device, codes.shape, scales.shape, row_ranges.shape),
+        bias is None or (bias.dtype, bias.device, bias.shape),
+        norm_weight is None or (norm_weight.dtype, norm_weight.device, norm_weight.shape),
+        residual is None or (residual.dtype, residual.device, residual.shape == shape),
     )
+    if (known := _warmed_up.get(kind)) is None:
+        tensors = x, codes, scales, row_ranges, input_scale, bias, norm_weight, residual
+        known = _warmed_up[kind] = _check_and_warm_up(_Settings(*json.loads(settings)), *tensors)
+    (n, k, spread, _, _, epsilon, is_gated, _), operation = known
+    weight = PackedWeight(codes, scales, row_ranges, n, k, spread, input_scale)
+    if norm_weight is None and not is_gated:
+        return [execute.run(x, weight, bias, operation)]
+    fused = Fused(None, None, norm_weight, epsilon, residual)
+    y, total = execute.run_fused(x, weight, bias, operation, fused)
     return [y] if total is None else [y, total]
 
 
+def _check_and_warm_up(settings: _Settings, x: Tensor, *others: Any) -> tuple[_Settings, Operation]:
+    """Prepare every token count. This happens in vLLM's profile run.
+
+    The pass could not do it: it does not run when vLLM loads a graph from its cache.
+    """
+    call, (norm_weight, residual) = _call_of(settings, x, *others), others[-2:]
+    calls.check_op_tensors(x, call.weight)
+    fused = Fused(None, None, norm_weight, settings.epsilon, residual)
+    check_fused(x, call.weight, call.bias, call.operation, fused, METHOD_NAME)
+    if settings.is_gated or norm_weight is not None:  # plain layers were prepared as they loaded
+        warm_up_fused(call, settings.max_tokens, logger)
+    return settings, call.operation
+
+
 def _served_shapes(x: Tensor, *arguments: Any) -> list[Tensor]:
-    _, _, _, n, *_, residual, is_gated, _ = arguments
-    y = x.new_empty((x.shape[0], n // 2 if is_gated else n))
+    residual, settings = arguments[-2], _Settings(*json.loads(arguments[-1]))
+    y = x.new_empty((x.shape[0], settings.n // 2 if settings.is_gated else settings.n))
     return [y] if residual is None else [y, x.new_empty(x.shape)]
 
 
@@ -159,13 +185,14 @@ torch.library.register_fake("mxfp4_linear::served_linear", _served_shapes, lib=_
 _SERVED = torch.ops.mxfp4_linear.served_linear.default
 
 
-def _call_of(x: Tensor, *arguments: Any) -> CallSettings:
-    *weight, bias, scheme, rotate, norm_weight, _, residual, is_gated = arguments
+def _call_of(settings: _Settings, x: Tensor, *tensors: Any) -> CallSettings:
+    codes, scales, row_ranges, input_scale, bias, norm_weight, residual = tensors
     operation = Operation(
-        scheme_named(scheme),
-        rotate,
-        activation=SILU if is_gated else None,
+        scheme_named(settings.scheme),
+        settings.rotate,
+        activation=SILU if settings.is_gated else None,
         norm=norm_weight is not None,
         residual=residual is not None,
     )
-    return CallSettings(x.dtype, PackedWeight(*weight), bias, operation)
+    weight = PackedWeight(codes, scales, row_ranges, *settings[:3], input_scale)
+    return CallSettings(x.dtype, weight, bias, operation.with_scale(input_scale))
