@@ -10,9 +10,8 @@ from torch import nn
 
 from mxfp4_linear.calibration.methods.gptq import Fit
 from mxfp4_linear.calibration.methods.rounding import rounded_input, rounded_weight
-from mxfp4_linear.format import dequantize, rotate_blocks
 from mxfp4_linear.model.linears import is_conv1d, linear_weight
-from mxfp4_linear.operation import FP8, Operation
+from mxfp4_linear.operation import Operation
 
 
 class Simulation:
@@ -24,7 +23,7 @@ class Simulation:
         """For good: the layer's float weight is lost."""
         layer, operation = self.block.get_submodule(name), self.operations[name]
         weight = linear_weight(layer)
-        weight.copy_(_values(operation, fit.packed.to(weight.device), fit.scales.to(weight.device)))
+        weight.copy_(fit.weight(operation, weight.device))
         layer.register_forward_pre_hook(partial(self._round_input, operation))
 
     @contextmanager
@@ -47,13 +46,6 @@ class Simulation:
         if not (self._last and self._last[0] is args[0] and self._last[1] == operation):
             self._last = args[0], operation, rounded_input(operation, args[0])
         return self._last[2], *args[1:]
-
-
-def _values(operation: Operation, packed: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    if operation.scheme is FP8:
-        return packed.view(torch.float8_e4m3fn).float() * scales
-    values = dequantize(packed, scales)
-    return rotate_blocks(values) if operation.rotate else values
 
 
 def _round_weight(operation: Operation, layer: Any, _: object) -> None:

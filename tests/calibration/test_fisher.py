@@ -103,6 +103,14 @@ def test_gradients_of_low_rank_are_summarized_whole(monkeypatch):
     assert (shared @ shared.T - wanted).norm() < 0.02 * wanted.norm()
 
 
+def test_an_output_that_the_directions_miss_costs_no_less_than_was_seen(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(fisher, "RANK", 4)
+    gradients = torch.randn(300, 48) * torch.logspace(0, 2, 48)
+    own, shared = fisher._output_costs(gradients.clone())
+    assert (own.square() * (1 + shared.square().sum(1)) > 0.99 * gradients.square().sum(0)).all()
+
+
 def test_a_token_is_emphasized_by_its_gradient_within_bounds():
     gradients = torch.ones(2, 1000, 8)
     gradients[1, :4] *= torch.tensor([100, 0, 9, 1e6])[:, None]

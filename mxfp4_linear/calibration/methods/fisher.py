@@ -36,7 +36,8 @@ from mxfp4_linear.recipe.architectures import EXPERT_NAME
 _STAGE, _KEY = "Measuring gradients", "gradients"
 TOKENS = 8192
 RANK = 512  # of what a layer's outputs share; at 64, half of the gain is lost
-_MIN_COST = 0.1  # of the median output's, for those that other text uses and this text did not
+# What is added to each output's cost, of its own and of the median's, for text unlike this.
+_OF_OWN, _OF_MEDIAN = 0.1, 1.3
 _MAX_EMPHASIS = 4.0  # about, over the median token's
 _TESTED_SHARE = 4
 _POWER_STEPS = 2
@@ -180,12 +181,13 @@ def _fitted_loss(
     emphasis = fisher.emphasis(Batch(fitted[..., 0], 0, fitted.shape[1])).to(inputs.device)
     regression = Regression(weight)
     regression.add(0, fitted, fitted, token_shares(fitted, fisher.first_token) * emphasis)
-    error = gptq.likely_result(*regression.solve(), operation.rotate) - weight
+    error = gptq.fit(*regression.solve(), operation).weight(operation, weight.device) - weight
     rounded = rounded_input(operation, tested)
     change = product(rounded, error.T)
     if operation.scheme.rounds_inputs:
         change += product(rounded - tested, weight.T)
-    return (change * gradients).sum(-1).square().mean().cpu() / 2
+    # Outputs' errors are independent, so their products would only add noise to the estimate.
+    return (change * gradients).square().sum(-1).mean().cpu() / 2
 
 
 def _summary(gradients: torch.Tensor) -> Fisher | None:
@@ -216,14 +218,14 @@ def _emphases(lengths: torch.Tensor) -> torch.Tensor:
 def _output_costs(gradients: torch.Tensor) -> OutputCosts:
     """Each output's own cost, and the main directions of their correlation, by Nyström's method."""
     energy = torch.stack([rows.square().sum(0) for rows in gradients.split(RANK)]).sum(0)
-    own = (energy + _MIN_COST * energy.median() + 1e-6 * energy.mean()).sqrt()
+    own = (_OF_OWN * energy + _OF_MEDIAN * energy.median() + 1e-6 * energy.mean()).sqrt()
     gradients /= own
     rank = min(RANK, *gradients.shape)
     image, gradients = _sketch(gradients, rank).T, operand(gradients)
     # Forming the whole correlation takes as long as applying it to half as many directions.
     whole = operand(product(gradients.T, gradients)) if len(own) < 4 * rank else None
-    for _ in range(_POWER_STEPS):
-        basis = operand(torch.linalg.qr(image).Q)
+    for step in range(_POWER_STEPS):  # the sketch is random enough not to need a QR
+        basis = operand(torch.linalg.qr(image).Q if step else image)
         image = (
             product(gradients.T, product(gradients, basis))
             if whole is None
@@ -233,7 +235,9 @@ def _output_costs(gradients: torch.Tensor) -> OutputCosts:
     values, vectors = torch.linalg.eigh((core + core.T) / 2)
     weights = values.rsqrt().where(values > _NEGLIGIBLE * values[-1], 0)
     shared = image @ (vectors * weights)
-    return OutputCosts(own.cpu(), shared.cpu())
+    # An output costs no less than it was seen to, where the directions are too few to cover it.
+    lift = (energy / own.square() - shared.square().sum(1)).clamp(min=1).sqrt()
+    return OutputCosts((own * lift).cpu(), shared.div_(lift[:, None]).cpu())
 
 
 def _sketch(rows: torch.Tensor, rank: int) -> torch.Tensor:

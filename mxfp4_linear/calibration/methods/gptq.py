@@ -26,7 +26,14 @@ from mxfp4_linear.calibration.methods.rounding import (
 )
 from mxfp4_linear.calibration.ranks import ALONE, Ranks
 from mxfp4_linear.errors import FallbackWarning, MXFP4Error
-from mxfp4_linear.format import BLOCK_SIZE, FLOAT8_MAX, SMALLEST_TOKEN_TOP, dequantize, quantize
+from mxfp4_linear.format import (
+    BLOCK_SIZE,
+    FLOAT8_MAX,
+    SMALLEST_TOKEN_TOP,
+    dequantize,
+    quantize,
+    rotate_blocks,
+)
 from mxfp4_linear.kernels import triton
 from mxfp4_linear.kernels.hardware import architecture_of
 from mxfp4_linear.operation import FP8, W4A16, Operation
@@ -51,6 +58,14 @@ class Fit(NamedTuple):
 
     def cpu(self) -> "Fit":
         return Fit(*(tensor.cpu() for tensor in self))
+
+    def weight(self, operation: Operation, device: torch.device) -> torch.Tensor:
+        """In float32, and in the basis of the float weight."""
+        packed, scales = self.packed.to(device), self.scales.to(device)
+        if operation.scheme is FP8:
+            return packed.view(torch.float8_e4m3fn).float() * scales
+        values = dequantize(packed, scales)
+        return rotate_blocks(values) if operation.rotate else values
 
 
 class OutputCosts(NamedTuple):
@@ -99,14 +114,6 @@ def fit_together(
         values = codes.gather(1, back).mT.contiguous().to(torch.float8_e4m3fn)
         return list(map(Fit, values.view(torch.uint8), scales.mT, error))
     return list(map(Fit, *quantize(rounded.gather(1, back).mT), error))
-
-
-def likely_result(weight: torch.Tensor, hessian: torch.Tensor, rotate: bool) -> torch.Tensor:
-    """A weight whose error is like that of `fit`, at once: RTN's error, handed on as GPTQ would."""
-    order, columns, _, factor = _prepared(weight, hessian, rotate, ALONE)
-    errors = dequantize(*quantize(columns.T)) - columns.T
-    errors = product(errors, factor.div_(factor.diagonal()[:, None].clone()))[:, order.argsort()]
-    return weight + (rotated(errors) if rotate else errors)
 
 
 def _prepared(

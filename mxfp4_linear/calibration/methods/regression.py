@@ -15,13 +15,15 @@ from mxfp4_linear.errors import MXFP4Error
 # A token counts for at most this many times the median's length. A sequence's first token can be
 # thousands of times longer than the rest, and would be all that the sums see.
 _MAX_TOKEN_NORM = 3.0
-# Damping: each channel's own energy, and the median channel's, are added
-# to the Hessian's diagonal in this share, and in more where the tokens are few. GPTQ's usual share
-# of the mean would mostly measure a few outliers.
+# Damping: each channel's own energy, and the median channel's, are added to the diagonal in this
+# share, and in more where the tokens are few. GPTQ's usual share of the mean would mostly measure a
+# few outliers.
 _DAMPING = 0.1
-_ROUNDING_DAMPING = 0.1  # a further share, for the Hessian that rounding goes by
+# The Hessian that rounding goes by gets a further share, and little of its own energy: other text
+# differs from this about as much in a quiet channel as in a loud one.
+_ROUNDING_DAMPING, _OF_OWN, _OF_MEDIAN = 0.1, 0.1, 1.9
 _MIN_ENERGY = 1e-6  # of the mean, for when most channels are silent
-_RIDGES = (0.0, 2.0)  # further shares, for the correction alone
+_RIDGES = (0.0, 4.0)  # further shares, for the correction alone
 
 
 class Regression:
@@ -75,15 +77,15 @@ class Regression:
         if not all(map(math.isfinite, tops)):  # a GPU is waited for only here
             raise MXFP4Error("its inputs on the text are not finite; inspect the source")
         energy = hessian.diagonal()
-        floor = energy + energy.median() + _MIN_ENERGY * energy.mean()
-        damping = (_DAMPING + len(energy) / max(self.tokens, len(energy))) * floor
-        energy += damping + _ROUNDING_DAMPING * floor
+        usual = energy.median() + _MIN_ENERGY * energy.mean()
+        share, floor = _DAMPING + len(energy) / max(self.tokens, len(energy)), energy + usual
+        energy += (share + _ROUNDING_DAMPING) * (_OF_OWN * energy + _OF_MEDIAN * usual)
         if not all(tops[1:]):
             return self.weight, hessian
         first, second = (
             each if self._has_shortfall else product(self.weight, each) for each in sums
         )
-        cross.diagonal().add_(damping)
+        cross.diagonal().add_(share * floor)
         gain, move = first.new_full((), -1.0), torch.zeros_like(first)
         for ridge in ranks.dealt(_RIDGES):
             own_gain, own_move = _move(first, second, cross, ridge * floor)
