@@ -1,12 +1,15 @@
 import shlex
 import threading
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from mxfp4_linear import MXFP4Error
 from mxfp4_linear.calibration import whole_models
-from mxfp4_linear.calibration.data.generation import draw, generate_text, hard_wrapped
+from mxfp4_linear.calibration.data import generation
+from mxfp4_linear.calibration.data.generation import cut_in, draw, generate_text, hard_wrapped
 from mxfp4_linear.calibration.data.sampling import Sampling
 from mxfp4_linear.calibration.data.tokens import Encoder
 from mxfp4_linear.calibration.job import no_progress
@@ -71,7 +74,7 @@ def test_written_text_is_sampled_from_the_model_in_chats_and_documents(source_wi
 
 @pytest.mark.parametrize(
     ("widest", "has_experts", "expected"),
-    [(1536, False, 8192), (1536, True, 16_384), (14_336, False, 57_344), (53_248, True, 131_072)],
+    [(1536, False, 12_288), (1536, True, 16_384), (14_336, False, 57_344), (53_248, True, 131_072)],
 )
 def test_wide_layers_and_experts_get_more_text(widest, has_experts, expected):
     assert Sampling(None, None, widest, has_experts, None, 0).tokens == expected
@@ -93,6 +96,32 @@ def test_some_documents_are_broken_into_lines(source_with_tokenizer):
     assert first.shape == (1, 250)
     assert all(len(line) <= 80 for line in bytes(first[0].tolist()).split(b"\n"))
     assert [bytes(ids[0].tolist()) for ids in others] == [b"word " * 50] * 2
+
+
+@pytest.mark.parametrize("opening", [[], [7]])
+def test_documents_start_anywhere_but_keep_their_opening_token(opening):
+    ids = torch.tensor([[*opening, *range(100, 200)]])
+    found = cut_in([ids] * 30, SimpleNamespace(tokenizer=object(), opening=opening))
+    assert all(torch.equal(chat, ids) for chat in found[2::3])
+    assert all(each[0, : len(opening)].tolist() == opening for each in found)
+    assert all(torch.equal(each.sort().values, ids) for each in found)
+    assert len({int(each[0, len(opening)]) for each in found}) > 10
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize(
+    "options", [{}, {"scale": 0.5}, {"is_causal": True}, {"attn_mask": torch.arange(9)[None] > 3}]
+)
+def test_attention_while_generating_is_torchs(tokens, options, monkeypatch):
+    monkeypatch.setattr(generation, "cpu_has_bfloat16", lambda: True)
+    torch.manual_seed(0)
+    shapes = (2, 6, tokens, 16), (2, 2, 9, 16), (2, 2, 9, 8)
+    tensors = [torch.randn(shape).bfloat16() for shape in shapes]
+    attend = partial(torch.nn.functional.scaled_dot_product_attention, enable_gqa=True, **options)
+    with generation._DecodeAttention():
+        found = attend(*tensors)
+    expected = attend(*(each.float() for each in tensors)).bfloat16()
+    torch.testing.assert_close(found, expected, atol=0.03, rtol=0.02)
 
 
 def test_tokens_are_drawn_as_often_as_they_are_likely():

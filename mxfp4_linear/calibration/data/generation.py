@@ -18,15 +18,17 @@ from mxfp4_linear.calibration.blocks import explaining, without_cudnn_attention
 from mxfp4_linear.calibration.data.records import Chat
 from mxfp4_linear.calibration.data.tokens import Encoder
 from mxfp4_linear.calibration.job import StageProgress
+from mxfp4_linear.calibration.methods.products import cpu_has_bfloat16
 from mxfp4_linear.calibration.ranks import ALONE, Ranks
 from mxfp4_linear.calibration.stream import map_leaves
 from mxfp4_linear.errors import MXFP4Error
 
 _USUAL_ROWS = 64
-_SHORTEST_SEQUENCE, _LONGEST_SEQUENCE = 256, 1024
+_SHORTEST_SEQUENCE, _LONGEST_SEQUENCE = 192, 1024
 _CHAT_EVERY = 3  # the other sequences are documents, with no template
 _LINE_WIDTHS = (60, 80)
 _INDENTS = (0, 0, 2, 3, 4)
+_MOST_MOVED = 32
 
 # fmt: off
 _TOPICS = (
@@ -36,7 +38,15 @@ _TOPICS = (
     "climate and farming", "learning a language", "black holes", "an old friendship", "databases",
     "a religious festival", "jazz", "a failed company", "chemical reactions", "raising children",
     "a murder trial", "medieval towns", "probability", "a new telephone", "birds in winter",
-    "operating systems",
+    "operating systems", "the Ottoman Empire", "a flood in Bangladesh", "Kant's ethics",
+    "mountaineering in Peru", "a dockers' strike", "antibiotics", "Japanese gardens", "a shipwreck",
+    "the Supreme Court", "volcanoes", "an opera singer", "interest rates", "Greek myths",
+    "a border dispute", "repairing an engine", "Victorian novels", "insects", "a school teacher",
+    "the Nile", "quantum mechanics", "a haunted inn", "taxes", "chess", "the Russian Revolution",
+    "a hospital ward", "grammar", "Indian cooking", "a bank robbery", "genetics", "cathedrals",
+    "a film director", "the Arctic", "poetry", "compilers", "sorting algorithms", "web servers",
+    "a programming language", "debugging", "file formats", "software licences", "linear algebra",
+    "encryption", "type systems", "shell scripts", "translation",
 )
 _REQUESTS = (
     "Explain {} in depth.", "Write a short story about {}.", "Write a news report on {}.",
@@ -50,6 +60,8 @@ _OPENINGS = (
     "It is often said of {} that", '"Tell me about {}," he said.', "This manual describes {}.",
     "Few people who write about {}", '"""Tools for {}."""\n\nimport',
     "4.2. Rules for {}\n\nIn this section, the term", "# A guide to {}\n\n**Note:**",
+    "Subject: Re: {}\n\nWell, I don't think", "Reference: {}\n\nThe function `",
+    "So you want to know about {}? Suppose that", "Questions and answers on {}\n\n1.",
 )
 # fmt: on
 
@@ -107,6 +119,22 @@ def hard_wrapped(sequences: list[torch.Tensor], encoder: Encoder) -> list[torch.
     return result
 
 
+def cut_in(sequences: list[torch.Tensor], encoder: Encoder) -> list[torch.Tensor]:
+    """Move the first few tokens of each document to its end.
+
+    Attention rests on a sequence's first token. In other text that can be any token, while the
+    openings here have only a few.
+    """
+    if encoder.tokenizer is None:
+        return sequences
+    chance, kept, result = random.Random(0), len(encoder.opening), list(sequences)
+    for index, ids in enumerate(sequences):
+        if (index + 1) % _CHAT_EVERY:
+            rest = ids[:, kept:].roll(-chance.randrange(_MOST_MOVED), 1)
+            result[index] = torch.cat((ids[:, :kept], rest), dim=1)
+    return result
+
+
 def draw(scores: torch.Tensor, chances: torch.Tensor) -> torch.Tensor:
     """Sample `[T, 1]` tokens, from a number between 0 and 1 for each."""
     sums = scores.softmax(-1).cumsum(-1)
@@ -124,13 +152,15 @@ def _prompts(encoder: Encoder, chance: random.Random) -> Iterator[list[int]]:
         )
     while encoder.tokenizer is None:
         yield [chance.randrange(encoder.config.vocab_size)]
-    topics = itertools.cycle(chance.sample(_TOPICS, len(_TOPICS)))
+    topics, requests, openings = (
+        itertools.cycle(chance.sample(each, len(each))) for each in (_TOPICS, _REQUESTS, _OPENINGS)
+    )
     for number, topic in enumerate(topics, start=1):
         if encoder.tokenizer.chat_template and number % _CHAT_EVERY == 0:
-            chat = Chat([{"role": "user", "content": chance.choice(_REQUESTS).format(topic)}])
+            chat = Chat([{"role": "user", "content": next(requests).format(topic)}])
             yield encoder.encode(encoder.render(chat, add_generation_prompt=True))
         else:
-            yield encoder.opening + encoder.encode(chance.choice(_OPENINGS).format(topic))
+            yield encoder.opening + encoder.encode(next(openings).format(topic))
 
 
 class _Sampler(transformers.LogitsProcessor):
@@ -151,14 +181,28 @@ class _Sampler(transformers.LogitsProcessor):
         return scores.zero_().scatter_(1, chosen, 1.0)
 
 
-class _Float32Attention(TorchFunctionMode):
+class _DecodeAttention(TorchFunctionMode):
     """For one token, a CPU's fused attention takes seven times as long in 16 bits."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not scaled_dot_product_attention or not args:
             return func(*args, **(kwargs or {}))
-        wide = map_leaves(lambda t: t.float() if t.is_floating_point() else t, (args, kwargs or {}))
-        return func(*wide[0], **wide[1]).to(args[0].dtype)
+        query, options = args[0], kwargs or {}
+        is_plain = len(args) == 3 and options.get("attn_mask") is None
+        is_quick = query.dtype == torch.bfloat16 and cpu_has_bfloat16()
+        if is_plain and is_quick and query.shape[2:-1] == (1,) and not options.get("is_causal"):
+            scale = options.get("scale") or query.shape[-1] ** -0.5
+            return _attended(query, args[1], args[2], scale)
+        wide = map_leaves(lambda t: t.float() if t.is_floating_point() else t, (args, options))
+        return func(*wide[0], **wide[1]).to(query.dtype)
+
+
+def _attended(
+    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float
+) -> torch.Tensor:
+    """For one token in each row. The heads that share keys are the rows of one product."""
+    scores = query.reshape(*keys.shape[:2], -1, query.shape[-1]) @ keys.mT
+    return (scores.mul_(scale).softmax(-1) @ values).view(*query.shape[:-1], -1)
 
 
 @contextmanager
@@ -181,7 +225,7 @@ def _sample(model: Any, sampler: _Sampler, length: int) -> torch.Tensor:
             explaining("the model cannot write text"),
             without_cudnn_attention(),
             _grouped_experts(model),
-            _Float32Attention() if is_slow else nullcontext(),
+            _DecodeAttention() if is_slow else nullcontext(),
         ):
             return model.generate(
                 input_ids=first,

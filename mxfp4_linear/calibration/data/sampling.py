@@ -10,7 +10,7 @@ import torch
 
 from mxfp4_linear.calibration.data.corpus import Corpus
 from mxfp4_linear.calibration.data.general_text import GENERAL_TEXT
-from mxfp4_linear.calibration.data.generation import generate_text, hard_wrapped
+from mxfp4_linear.calibration.data.generation import cut_in, generate_text, hard_wrapped
 from mxfp4_linear.calibration.data.tokens import token_sequences
 from mxfp4_linear.calibration.job import StageProgress
 from mxfp4_linear.calibration.objective import Objective
@@ -20,6 +20,7 @@ from mxfp4_linear.errors import MXFP4Error
 _MIN_TOKENS = 256
 _TOKENS_PER_CHANNEL = 16  # by default, for each input of the widest layer
 _DEFAULT_TOKEN_RANGE = (16_384, 262_144)
+_FEWEST_GENERATED = 12_288
 _HELD_BACK_SHARE, _HELD_BACK_RANGE = 16, (64, 4096)
 _SHORTEST_SEQUENCE = 4
 _GENERAL_TOKENS, _GENERAL_LENGTH, _FEWEST_DISTINCT = 512, 256, 20
@@ -49,7 +50,8 @@ class Sampling:
         fewest, most = _DEFAULT_TOKEN_RANGE
         usual = min(max(_TOKENS_PER_CHANNEL * self.widest, fewest), most)
         if self.corpus is None:  # that costs more than reading, and an expert sees only some of it
-            usual = max(usual, 2 * fewest) // (2 if self.has_experts else 4)
+            usual = max(usual // 2, fewest) if self.has_experts else usual // 4
+            usual = max(usual, _FEWEST_GENERATED)
         return self.asked or usual
 
     @property
@@ -63,7 +65,8 @@ class Sampling:
         return generate_text(encoder, self.all_tokens, self.seed, progress, model, ranks, rows)
 
     def varied(self, generated: list[torch.Tensor]) -> list[torch.Tensor]:
-        return hard_wrapped(generated, self.objective.encoder)
+        encoder = self.objective.encoder
+        return cut_in(hard_wrapped(generated, encoder), encoder)
 
     def read(self) -> list[torch.Tensor]:
         assert self.corpus is not None
