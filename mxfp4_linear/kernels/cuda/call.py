@@ -30,7 +30,7 @@ class Call(ctypes.Structure):
         *_fields(ctypes.c_uint64, "top_k_index top_k_weights row_of_pair pair_of_row token_tiles"),
         *_fields(ctypes.c_int, "tokens tile_tokens prepared_rows n k bias_type"),
         *_fields(ctypes.c_int, "split_steps input_steps prefetch_steps prefetch_distance"),
-        *_fields(ctypes.c_int, "reads_weights_once flag_count"),
+        *_fields(ctypes.c_int, "reads_weights_once follows_our_call flag_count"),
         *_fields(ctypes.c_int, "experts top_k pairs_per_input pairs_per_token"),
         *_fields(ctypes.c_int, "index_bytes router_weight_type"),
         *_fields(ctypes.c_float, "epsilon limit alpha offset"),

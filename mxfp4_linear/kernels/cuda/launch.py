@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mxfp4_linear.intmath import ceil_div
-from mxfp4_linear.kernels.cuda import experts
+from mxfp4_linear.kernels.cuda import chain, experts
 from mxfp4_linear.kernels.cuda.call import (
     NO_MATRIX,
     Call,
@@ -60,7 +60,7 @@ def load(program: Program, problem: Problem, device_index: int) -> nvidia.Kernel
 
 
 def _bind(kernels: list[nvidia.Kernel], launches: list[Launch], stream: int) -> list[nvidia.Launch]:
-    return [kernel.bind(stream, *each[:4]) for kernel, each in zip(kernels, launches, strict=True)]
+    return [kernel.bind(stream, *each) for kernel, each in zip(kernels, launches, strict=True)]
 
 
 class _Product(NamedTuple):
@@ -136,6 +136,10 @@ class _Launcher(ABC):
         _, scratch_bytes = self._schedule(stream, tokens)
         scratch = nvidia.allocate(scratch_bytes, stream) if scratch_bytes else 0
         try:
+            if nvidia.is_capturing() and not self._problem.routing:
+                for step in self._bind_steps(stream, tokens, scratch, *operands):
+                    chain.capture(stream, *step)
+                return
             for launches, arguments in self._steps(stream, tokens, scratch, *operands):
                 for launch in launches:
                     launch(arguments)

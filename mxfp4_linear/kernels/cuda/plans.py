@@ -34,7 +34,6 @@ class Launch(NamedTuple):
     threads: int
     shared_bytes: int
     pdl: bool
-    takes_maps: bool = False  # the plan's `tensor_maps`, as further arguments
 
 
 @dataclass(frozen=True)

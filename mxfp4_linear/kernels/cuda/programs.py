@@ -53,7 +53,7 @@ def compile_in_parallel(programs: Iterable[Program]) -> None:
     """Fill the disk cache."""
     distinct = {program.identity: program for program in programs}
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda program: nvrtc().cached(program), distinct.values()))
+        list(pool.map(nvrtc().cached, distinct.values()))
 
 
 def input_settings(problem: Problem, plan: CudaPlan, operand: str) -> Settings:

@@ -8,7 +8,7 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -129,6 +129,27 @@ def _launch_config(stream: int, blocks: int, threads: int, shared: int, pdl: boo
     pointer: Any = ctypes.c_void_p(config.getPtr())
     pointer.owner = config
     return pointer
+
+
+class Node(NamedTuple):
+    """In a graph that is being captured. A later graph may reuse the handle."""
+
+    capture: int
+    handle: int
+
+
+def capture_end(stream: int) -> Node | None:
+    """Return the node that ends a stream's graph so far, if there is just one."""
+    status, capture, count = ctypes.c_int(), ctypes.c_uint64(), ctypes.c_size_t()
+    nodes = ctypes.POINTER(ctypes.c_uint64)()
+    results = ctypes.byref(status), ctypes.byref(capture), None, *map(ctypes.byref, (nodes, count))
+    # It fails where the next node's edges are not plain ones.
+    failed = driver().library.cuStreamGetCaptureInfo_v2(ctypes.c_void_p(stream), *results)
+    return None if failed or count.value != 1 else Node(capture.value, nodes[0])
+
+
+def is_capturing() -> bool:
+    return torch._C._cuda_isCurrentStreamCapturing()
 
 
 def allocate(size: int, stream: int) -> int:

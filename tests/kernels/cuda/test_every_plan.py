@@ -186,16 +186,20 @@ def test_teams_take_any_shape(
     check(problem, plan, tokens, n, k)
 
 
-@pytest.mark.parametrize(("kind", "scheme"), [(GemmPlan, W4A4), (StreamPlan, W4A8)])
-def test_a_kernel_that_starts_early_waits_for_new_weights(kind, scheme):
+@pytest.mark.usefixtures("adjacent_calls")
+@pytest.mark.parametrize(
+    ("kind", "scheme", "tokens"),
+    [(GemmPlan, W4A4, 128), (StreamPlan, W4A8, 128), (StreamPlan, W4A8, 16)],
+)
+def test_a_kernel_that_starts_early_waits_for_new_weights(kind, scheme, tokens):
     """Ours are the only kernels here that let the next one start early, so one writes the codes."""
-    problem = Problem(H100, Operation(scheme), 128, 256, 512)
+    problem = Problem(H100, Operation(scheme), tokens, 256, 512)
     writer_problem = Problem(H100, Operation(W4A16), 1, 32768, 8192)
     run = cuda.prepare(problem, best_of_kind(problem, kind), DEVICE)
     write = cuda.prepare(writer_problem, cuda.plan(writer_problem), DEVICE)
     source = PackedWeight.from_plain(*oracle.random_weight(32768, 8192, device=DEVICE))
     weight = PackedWeight.from_plain(*oracle.random_weight(256, 512, device=DEVICE))
-    x = oracle.random_input(128, 512, device=DEVICE)
+    x = oracle.random_input(tokens, 512, device=DEVICE)
     seeds = oracle.random_input(2, 8192, device=DEVICE)
 
     def write_and_run(seed):

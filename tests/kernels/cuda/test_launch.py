@@ -45,6 +45,7 @@ def record(monkeypatch):
     monkeypatch.setattr(launch, "load", load)
     monkeypatch.setattr(launch, "current_stream", lambda index: 0)
     monkeypatch.setattr(launch, "SCRATCH_BYTES", 1 << 20)
+    monkeypatch.setattr(nvidia, "is_capturing", lambda: False)
     monkeypatch.setattr(nvidia, "tensor_map", lambda *arguments: b"")
     monkeypatch.setattr(nvidia, "allocate", lambda size, _: record.allocated.append(size) or 4096)
     monkeypatch.setattr(torch.cuda, "caching_allocator_delete", record.freed.append)
@@ -144,3 +145,40 @@ def test_chunks_of_experts_cover_each_pair_once(record, monkeypatch):
         assert gate_up.top_k_index == down.top_k_index == index[first].data_ptr()
         first += gate_up.tokens // 2
     assert first == 1000 and len(record.calls) > 2
+
+
+@pytest.fixture
+def graph(record, monkeypatch):
+    """A capture whose last node is its last kernel."""
+    graph = SimpleNamespace(number=object())
+    monkeypatch.setattr(launch, "SCRATCH_BYTES", 64 << 20)
+    monkeypatch.setattr(nvidia, "is_capturing", lambda: True)
+    monkeypatch.setattr(
+        nvidia, "capture_end", lambda _: nvidia.Node(graph.number, len(record.kernels))
+    )
+    return graph
+
+
+def run_layer(weight, tokens=16):
+    problem = Problem(H100, Operation(W4A8), tokens, weight.n, weight.k)
+    launcher = cuda.prepare(problem, cuda.plan(problem), torch.device("cuda", 0))
+    return launcher(torch.empty(tokens, weight.k, dtype=torch.bfloat16), weight, None)
+
+
+def test_a_call_reads_its_weights_early_only_straight_after_one_of_ours(record, graph):
+    weight = PackedWeight.zeros(N, K, torch.device("cpu"))
+    run_layer(weight), run_layer(weight)
+    record.kernels.append("foreign")
+    run_layer(weight), run_layer(weight)
+    graph.number = object()
+    run_layer(weight)
+    assert [call.follows_our_call for call in record.calls] == [0, 1, 0, 1, 0]
+
+
+@pytest.mark.parametrize("part", ["codes", "scales"])
+def test_a_call_waits_for_weights_that_the_one_before_writes(record, graph, part):
+    weight = PackedWeight.zeros(N, K, torch.device("cpu"))
+    old = getattr(weight, part)
+    written = run_layer(PackedWeight.zeros(2048, K, torch.device("cpu"))).view(torch.uint8)
+    run_layer(weight._replace(**{part: written.flatten()[-old.numel() :].view_as(old)}))
+    assert not record.calls[-1].follows_our_call

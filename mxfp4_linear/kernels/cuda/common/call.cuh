@@ -69,6 +69,7 @@ struct Call {
   int prefetch_steps;  // steps of weights that a warp pulls into L2 while the previous kernel ends
   int prefetch_distance;  // in tokens, for prepare_input.cu; or all of them, for none
   int reads_weights_once;
+  int follows_our_call;  // directly, so that nothing that still runs can be writing the weights
   int flag_count;
   int experts, top_k;
   int pairs_per_input;  // that read one row of x: top_k, or 1 in the down projection
@@ -82,7 +83,7 @@ struct Call {
   __device__ int padded_n() const { return (n + 31) & ~31; }
 
   __device__ bool is_stream_k() const { return flag_count; }
-  // Whether stream.cu may start beside any earlier kernel, which it needs only to prefetch.
+  // Whether stream.cu may start beside the kernel before prepare_input.cu.
   __device__ bool starts_early() const { return !GROUPED && prefetch_steps; }
 
   __device__ Matrix matrix(bool is_gate) const { return GATED && is_gate ? gate : weight; }

@@ -98,7 +98,7 @@ class GemmPlan(CudaPlan):
     def launches(self, problem: Problem, call: Call) -> list[Launch]:
         is_staged = transforms_input(problem)
         shape = self.grid(problem, call.tokens), self.threads, self.exclusive_bytes
-        gemm = Launch(*shape, self.overlap or is_staged, takes_maps=True)
+        gemm = Launch(*shape, self.overlap or is_staged)
         return [prepare_input.launch(problem, self, call), gemm] if is_staged else [gemm]
 
     def tensor_maps(self, problem: Problem, call: Call, device_index: int) -> tuple[bytes, ...]:

@@ -35,7 +35,8 @@ from mxfp4_linear.weights.packed import ScaleSpread
 # (tiles for each warp, row warps, teams of those that divide K)
 _WARPS = ((1, 8, 1), (1, 12, 1), (1, 16, 1), (2, 8, 1), (1, 4, 2), (1, 4, 4), (1, 8, 2))
 _HEIGHTS = (8, *range(16, 257, 16))
-_BYTES_IN_FLIGHT = 48 << 10  # of weights. More only lengthens the queue in which x waits too
+_MANY_TOKENS = 64  # in a tile. With fewer, memory is the limit
+_ROOM_TO_PREPARE = 4096  # bytes of shared memory, for a block of prepare_input.cu
 _MAX_STAGES = 6
 _MIN_TOKENS = 8  # below this decode.cu is faster, wherever it can run
 _MAX_K = 1 << 22  # keeps the tile scheduler's products within 32 bits
@@ -105,7 +106,9 @@ class StreamPlan(StreamResources):
             "MIDDLE_TOKENS": heights[1],
             "WORDS": self.words,
             "TMA_STORES": self.tma_stores,
-            "BOUND_THREADS": self.bound_threads,
+            "IN_FLIGHT": min(self.in_flight, self.depth),
+            "FEW_TOKENS": self.float8 and self.tokens < _MANY_TOKENS,
+            "LAUNCH_REGISTERS": self.launch_registers,
             "REGISTERS": self.registers,
             "FETCHING_REGISTERS": self.fetching_registers,
             "SHARED_BYTES": self.shared_bytes,
@@ -150,7 +153,7 @@ class StreamPlan(StreamResources):
         shape = self.grid(problem, call.tokens), self.threads, self.exclusive_bytes
         return [
             prepare_input.launch(problem, self, call, self.float8 or not call.has_wide_tokens),
-            Launch(*shape, pdl=True, takes_maps=True),
+            Launch(*shape, pdl=True),
         ]
 
     def tensor_maps(self, problem: Problem, call: Call, device_index: int) -> tuple[bytes, ...]:
@@ -255,11 +258,13 @@ def _tiling(
         return None
     if plan.shared_bytes > shared_limit(card):
         return _tiling(card, tiling, is_dense, float8, False) if tma_stores else None
-    depth = ceil_div(_BYTES_IN_FLIGHT, plan.weight_stage_bytes) + 1
-    for field, most in (("depth", 3), ("stages", 4), ("depth", depth), ("stages", _MAX_STAGES)):
+    # Where memory is the limit, a deep ring keeps it busy while x is prepared.
+    is_deep = float8 and (tokens < _MANY_TOKENS or not is_dense)
+    steps = ("depth", 3), ("stages", 4), ("depth", plan.in_flight + 1), ("stages", _MAX_STAGES)
+    for field, most in (*steps, ("depth", MAX_QUEUE * is_deep)):
         while getattr(plan, field) < most:
             longer = replace(plan, **{field: getattr(plan, field) + 1})
-            if longer.shared_bytes > shared_limit(card):
+            if longer.shared_bytes > shared_limit(card) - _ROOM_TO_PREPARE * (most == MAX_QUEUE):
                 break
             plan = longer
     return plan

@@ -6,6 +6,7 @@ from mxfp4_linear.intmath import ceil_div, round_up
 from mxfp4_linear.kernels.cuda.plans import REGISTERS_PER_SM, ROW_TERMS_BYTES, STEP, CudaPlan
 
 CHUNK = 2 * STEP  # of K, that a team copies at once. `depth` and `prefetch` count these
+_BYTES_IN_FLIGHT = 48 << 10  # of weights. More only lengthens the queue in which x waits too
 _FLOAT8_REGISTERS = 24  # beside the sums and the decoded weights
 
 
@@ -42,7 +43,8 @@ class StreamResources(CudaPlan):
     @property
     def words(self) -> int:
         """float8 instructions that start together: a whole step's, if there are the registers."""
-        return 4 if self.tokens + 4 * 8 + _FLOAT8_REGISTERS <= self._registers(self.threads) else 2
+        spare = self._registers(self._most_registers) - self.tokens - _FLOAT8_REGISTERS
+        return 4 if spare >= 4 * 8 else 2
 
     @property
     def needed_registers(self) -> int:
@@ -52,22 +54,33 @@ class StreamResources(CudaPlan):
         return self.tiles * (self.tokens // 2 + 24) + 28
 
     @property
-    def bound_threads(self) -> int:
-        """A launch bound that leaves spare registers free, for blocks of prepare_input.cu."""
-        # The compiler holds each instruction to the registers that a thread has at launch.
-        most = REGISTERS_PER_SM // round_up(self.tokens // 2 + 30, 8) // 128 * 128
-        bounds = range(min(most, 768), self.threads, -128)
-        enough = (each for each in bounds if self._registers(each) >= self.needed_registers + 8)
-        return next(enough, self.threads)
+    def launch_registers(self) -> int:
+        """Few enough, if it can be, that a block of prepare_input.cu fits beside this one."""
+        enough = (
+            each
+            for each in (80, 96, 128)
+            # The compiler holds each instruction to the registers that a thread has at launch.
+            if self.tokens // 2 + 30 <= each and self._registers(each) >= self.needed_registers + 8
+        )
+        return min([*enough, self._most_registers])
 
     @property
     def registers(self) -> int:
         """Of a multiplying thread, once the fetching warpgroup has given up its own."""
-        return self._registers(self.bound_threads)
+        return self._registers(self.launch_registers)
 
-    def _registers(self, bound_threads: int) -> int:
-        total = REGISTERS_PER_SM // bound_threads // 8 * 8 * self.threads
+    @property
+    def _most_registers(self) -> int:
+        return REGISTERS_PER_SM // self.threads // 8 * 8
+
+    def _registers(self, at_launch: int) -> int:
+        total = at_launch * self.threads
         return (total - 128 * self.fetching_registers) // (32 * self.warps) // 8 * 8
+
+    @property
+    def in_flight(self) -> int:
+        """Stages of weights that are on their way at once."""
+        return max(ceil_div(_BYTES_IN_FLIGHT, self.weight_stage_bytes), 2)
 
     @property
     def weight_stage_bytes(self) -> int:

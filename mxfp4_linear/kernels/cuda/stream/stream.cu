@@ -2,9 +2,10 @@
 // prepare_input.cu. One warpgroup only fetches, by TMA. Each of the others decodes its own rows in
 // registers and multiplies them by the tile's tokens. stream_k.cuh shares out the work.
 //
-// Settings beyond tiling.cuh's: STAGES (steps of x in shared memory), DEPTH (here in chunks),
-// REGISTERS and FETCHING_REGISTERS (for the two roles), and MIDDLE_TOKENS and MIN_TOKENS: the
-// heights of the loops for an expert with fewer than TOKENS.
+// Settings beyond tiling.cuh's: STAGES (steps of x in shared memory), DEPTH (here in chunks, of
+// which IN_FLIGHT are on their way at once), LAUNCH_REGISTERS, then REGISTERS and
+// FETCHING_REGISTERS for the two roles, FEW_TOKENS (in float8, so that memory is the limit), and
+// MIDDLE_TOKENS and MIN_TOKENS: the heights of the loops for an expert with fewer than TOKENS.
 #include "repair.cuh"
 #include "stream_step.cuh"
 #include "team_sums.cuh"
@@ -82,7 +83,21 @@ __device__ inline void multiply_tiles(const Call& call, const TensorMap& output_
   }
 }
 
-extern "C" __global__ void __launch_bounds__(BOUND_THREADS, 1) CLUSTER_SHAPE
+// Meanwhile the fetching warps work out their first tile.
+__device__ inline void initialize(SharedMemory& shared) {
+  fill_magnitude_table(shared.magnitude_table);
+  if (threadIdx.x == 32) Pipeline<STAGES>(shared.input_barriers).initialize(1, WARPS);
+  if (threadIdx.x == 64) Pipeline<DEPTH>(shared.weight_barriers).initialize(1, THREADS);
+  if (threadIdx.x == 96) {
+    Pipeline<HEADERS>(shared.header_barriers).initialize(HEADER_THREADS, THREADS);
+    TeamSums::initialize(shared_address(&shared.team_barrier));
+    shared.has_unfit_rows = false;
+  }
+  publish_to_async_readers();
+  await_initialization();
+}
+
+extern "C" __global__ void __maxnreg__(LAUNCH_REGISTERS) CLUSTER_SHAPE
     mxfp4_stream(const __grid_constant__ Call call, const __grid_constant__ TensorMap weight_map,
                  const __grid_constant__ TensorMap gate_map,
                  const __grid_constant__ TensorMap output_map) {
@@ -90,23 +105,14 @@ extern "C" __global__ void __launch_bounds__(BOUND_THREADS, 1) CLUSTER_SHAPE
   extern __shared__ __align__(1024) u8 shared_bytes[];
   static_assert(sizeof(SharedMemory) <= SHARED_BYTES);
   SharedMemory& shared = *reinterpret_cast<SharedMemory*>(shared_bytes);
-  if (threadIdx.x == THREADS) {
-    prefetch_map(weight_map);
-    if (GATED) prefetch_map(gate_map);
-    if (TMA_STORES) prefetch_map(output_map);
-    Pipeline<STAGES>(shared.input_barriers).initialize(1, WARPS);
-    Pipeline<DEPTH>(shared.weight_barriers).initialize(1, THREADS);
-    Pipeline<HEADERS>(shared.header_barriers).initialize(HEADER_THREADS, THREADS);
-    TeamSums::initialize(shared_address(&shared.team_barrier));
-    shared.has_unfit_rows = false;
-    publish_to_async_readers();
-  }
-  touch_arguments(call);
-  fill_magnitude_table(shared.magnitude_table);
-  __syncthreads();
-
   const int warp = warp_id();
   if (warp >= WARPS) {
+    if (threadIdx.x == THREADS) {
+      prefetch_map(weight_map);
+      if (GATED) prefetch_map(gate_map);
+      if (TMA_STORES) prefetch_map(output_map);
+    }
+    touch_arguments(call);
     give_up_registers<FETCHING_REGISTERS>();
     if (warp == WARPS) {
       copy_weights(call, weight_map, gate_map, shared);
@@ -116,6 +122,7 @@ extern "C" __global__ void __launch_bounds__(BOUND_THREADS, 1) CLUSTER_SHAPE
       describe_tiles(call, shared);
     }
   } else {
+    initialize(shared);
     take_registers<REGISTERS>();
     multiply_tiles(call, output_map, shared, warp);
     if (shared.has_unfit_rows) repair_tiles(call, warp);

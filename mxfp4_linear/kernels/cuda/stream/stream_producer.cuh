@@ -37,6 +37,11 @@ struct SharedMemory {
   int has_unfit_rows;
 };
 
+constexpr bool IS_DEEP = FEW_TOKENS || GROUPED && IS_FLOAT8;  // the ring, with all spare memory
+
+// Each role comes here once, from its own code.
+__device__ inline void await_initialization() { sync_threads(0, THREADS + 128); }
+
 // Where the weights of a segment's rows lie. The first lanes each copy 32 rows' scales.
 class TileWeights {
  public:
@@ -99,15 +104,19 @@ class TileWeights {
   const u8* scales;
 };
 
-// If this kernel starts early, it can only prefetch (`prefetch_steps` chunks) until it has
-// waited. Otherwise prepare_input.cu lets it start after all earlier work,
-// and does not write weights or the table of tiles.
+// If this kernel starts early, it can only prefetch (`prefetch_steps` chunks) until it has waited,
+// unless chain.py has found that nothing can be writing the weights. Otherwise prepare_input.cu
+// lets it start after all earlier work, and does not write weights or the table of tiles.
 __device__ inline void copy_weights(const Call& call, const TensorMap& weight_map,
                                     const TensorMap& gate_map, SharedMemory& shared) {
-  Pipeline<DEPTH> pipeline(shared.weight_barriers);
+  Pipeline<DEPTH> pipeline(shared.weight_barriers), oldest = pipeline;
   TileScheduler scheduler(call);
-  bool must_wait = call.starts_early();
-  for (Segment segment; scheduler.next(segment); must_wait = false) {
+  Segment segment;
+  bool is_live = scheduler.next(segment);
+  bool must_wait = call.starts_early() && !(FEW_TOKENS && call.follows_our_call);
+  await_initialization();
+  for (int requested = 0, landed = 0; is_live;
+       is_live = scheduler.next(segment), must_wait = false) {
     const TileWeights weights(call, weight_map, gate_map, segment);
     const int first = segment.first_chunk, end = first + segment.chunks;
     if (must_wait) {
@@ -119,6 +128,10 @@ __device__ inline void copy_weights(const Call& call, const TensorMap& weight_ma
     }
 #pragma unroll 1
     for (int chunk = first; chunk < end; ++chunk, pipeline.advance()) {
+      // While the ring first fills, more would delay the loads of prepare_input.cu.
+      if (IS_DEEP && ++requested - landed > (requested <= DEPTH ? 2 : IN_FLIGHT)) {
+        oldest.await_filled(), oldest.advance(), ++landed;
+      }
       pipeline.await_drained();
       weights.copy(chunk, shared.weights[pipeline.stage], pipeline.filled());
     }
@@ -132,8 +145,9 @@ __device__ inline void copy_inputs(const Call& call, SharedMemory& shared) {
   TileScheduler scheduler(call);
   Segment segment;
   bool is_live = scheduler.next(segment);
+  await_initialization();
   await_previous_kernel();
-  if (GROUPED) let_next_kernel_start();  // a dense call does so in `multiply_segment`
+  if (GROUPED || FEW_TOKENS) let_next_kernel_start();  // otherwise in `multiply_segment`
   const u32 line_bytes = call.prepared_rows * 128;
   for (; is_live; is_live = scheduler.next(segment)) {
     const u32 bytes = segment.tokens.count * 128;
@@ -201,9 +215,10 @@ __device__ inline bool describe_tile(const Call& call, const Segment& segment, T
 __device__ inline void describe_tiles(const Call& call, SharedMemory& shared) {
   Pipeline<HEADERS> pipeline(shared.header_barriers);
   TileScheduler scheduler(call);
-  for (bool is_live = true, has_unfit_rows = false; is_live; pipeline.advance()) {
+  for (bool is_live = true, is_first = true, has_unfit_rows = false; is_live; pipeline.advance()) {
     Segment segment = {};
     is_live = scheduler.next(segment);
+    if (is_first) await_initialization(), is_first = false;
     TileHeader& header = shared.headers[pipeline.stage];
     pipeline.await_drained();
     if (threadIdx.x % HEADER_THREADS == 0) header.segment = segment;

@@ -34,7 +34,7 @@ class Multiplier {
   // The sums start at zero.
   template <int COUNT>
   __device__ void multiply(float (&sums)[TILES][COUNT], int chunks) {
-    if constexpr (IS_FLOAT8 && 2 * COUNT < 64) {
+    if constexpr (FEW_TOKENS) {
       multiply_few_tokens(sums[0], chunks);
     } else if constexpr (IS_FLOAT8) {
       multiply_in_runs(sums[0], chunks);
@@ -107,7 +107,8 @@ class Multiplier {
     inputs.release();
   }
 
-  // Where memory is the limit, what counts is to hand each stage back at once.
+  // Where memory is the limit, what counts is to hand each stage back at once. No kernel has this
+  // loop beside the next, since the two together spill.
   template <int COUNT>
   __device__ void multiply_few_tokens(float (&sums)[COUNT], int chunks) {
     float run[COUNT] = {};
