@@ -42,6 +42,7 @@ VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
 }
 STEPS, CHECKED_PROMPTS = 8, 32
+PAGE_TOKENS = 64  # of the KV cache
 PREFILL = 8, 500, 1
 # The mixed load. Each length is drawn from half to one and a half times its mean.
 CONCURRENCY, MEAN_INPUT, MEAN_OUTPUT = 64, 1000, 250
@@ -144,7 +145,8 @@ def cache_bytes(config, arguments):
     """The mixed load holds a mean of half its output, which leaves room for its peaks."""
     mixed_load = CONCURRENCY * (MEAN_INPUT + MEAN_OUTPUT) * bool(arguments.requests)
     heads = config["num_hidden_layers"] * config["num_key_value_heads"]
-    return 4 * heads * config["head_dim"] * max(32 * max(arguments.batch), 8192, mixed_load)
+    largest_batch = PAGE_TOKENS * (max(arguments.batch) + 1)  # vLLM keeps one page for itself
+    return 4 * heads * config["head_dim"] * max(largest_batch, 8192, mixed_load)
 
 
 def run_all(wanted, arguments, results):
@@ -237,6 +239,8 @@ def answer_requests(llm, arguments, pipe, began):
         result["mixed_steps"].append(run["steps"])
         pipe.send(run)
     result["steps"] = {batch: profile_steps(llm, *job) for batch, job in jobs.items()}
+    if len({result["steps"][batch]["graphs_per_step"] for batch in arguments.batch}) > 1:
+        raise RuntimeError("vLLM split a batch; raise kv_cache_memory_bytes with --options")
     pipe.send(result | environment())
     pipe.recv()  # shutting down now would disturb the next engine's timing
 
