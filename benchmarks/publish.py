@@ -1,4 +1,4 @@
-"""Make the tables of docs/performance.md and results/h200.md, and the plot.
+"""Make the tables of docs/performance.md and results/h100.md, and the plot.
 
     python benchmarks/publish.py
 
@@ -25,11 +25,16 @@ from mxfp4_linear.operation import SCHEMES
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
-PAGES = (ROOT / "docs" / "performance.md", RESULTS / "h200.md")
-MARKED = re.compile(r"(<!-- table: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+PAGES = (ROOT / "docs" / "performance.md", RESULTS / "h100.md")
+MARKED = re.compile(r"(<!-- table: ([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 STOCK, FP8 = "Humming W4A8", "cuBLAS FP8"
 CASES = {"stock": "Stock MXFP4", "fp8": "FP8", "w4a8": "`w4a8`"}
+MODELS = {
+    "llama": "Llama-3-8B",
+    "llama-70b": "Llama-3-70B, 24 blocks",
+    "moe": "Qwen3-30B-A3B, 12 blocks",
+}
 BENCHMARK_SET = {*CONTEST, *LLAMA_3_8B, *LLAMA_3_70B}
 # The kind of shape, and which of those shapes belong.
 GROUPS = {
@@ -46,18 +51,23 @@ def rows_of(report, group):
     return kind, [row for row in rows if belongs(shape_of(row, kind))]
 
 
-def in_vllm(report):
-    cases = report["vllm"]["llama"]
-    yield ["", *CASES.values(), "`w4a8` over stock", "`w4a8` over FP8"]
-    rates = [cases[name]["tokens_per_second"] for name in CASES]
-    cells = (f"{median(each):,.0f} ({min(each):,.0f} to {max(each):,.0f})" for each in rates)
-    ratios = (f"{median(rates[-1]) / median(each):.2f}" for each in rates[:-1])
-    yield ["Mixed load, tokens a second", *cells, *ratios]
-    for batch in cases["stock"]["steps"]:
-        busy = [cases[name]["steps"][batch]["busy_ms"] for name in CASES]
+def in_vllm(model, report):
+    cases = report["vllm"][model]
+    names = [name for name in CASES if name in cases]
+    ratios = (f"`w4a8` over {name.replace('fp8', 'FP8')}" for name in names[:-1])
+    yield [MODELS[model], *map(CASES.get, names), *ratios]
+    if all(rates := [cases[name]["tokens_per_second"] for name in names]):
+        ratios = (f"{median(rates[-1]) / median(each):.2f}" for each in rates[:-1])
+        yield ["Mixed load, tokens a second", *map(median_and_range, rates), *ratios]
+    for batch in cases["stock"].get("steps", ()):
+        busy = [cases[name]["steps"][batch]["busy_ms"] for name in names]
         label = "Prefill" if batch == "prefill" else f"Decode at batch {batch}"
         ratios = (f"{each / busy[-1]:.2f}" for each in busy[:-1])
         yield [f"{label}, busy ms", *(f"{each:.2f}" for each in busy), *ratios]
+
+
+def median_and_range(rates):
+    return f"{median(rates):,.0f}" + f" ({min(rates):,.0f} to {max(rates):,.0f})" * (len(rates) > 1)
 
 
 def speedups(schemes, peers, report):
@@ -108,7 +118,7 @@ def quoted(name):
 
 
 TABLES = {
-    "vllm": in_vllm,
+    **{model: partial(in_vllm, model) for model in MODELS},
     "w4a8": partial(speedups, ["w4a8"], [STOCK, FP8, "bf16"]),
     "other schemes": partial(speedups, ["w4a16", "w4a4"], [STOCK, "bf16"]),
     "rotation": rotation,
@@ -127,8 +137,8 @@ def filled(page, report):
 
 
 def read_results():
-    report = json.loads((RESULTS / "h200.json").read_text())
-    return report | {"vllm": json.loads((RESULTS / "h200-vllm.json").read_text())}
+    report = json.loads((RESULTS / "h100.json").read_text())
+    return report | {"vllm": json.loads((RESULTS / "h100-vllm.json").read_text())}
 
 
 def main():

@@ -163,7 +163,8 @@ def made_up_report():
         name: {"tokens_per_second": [rate, 4 * rate, 1], "steps": {"16": {"busy_ms": 6000 / rate}}}
         for name, rate in {"stock": 1000, "fp8": 3000, "w4a8": 1500}.items()
     }
-    return results.as_json(measured, entries, CPU) | {"vllm": {"llama": served}}
+    vllm = dict.fromkeys(PUBLISH["MODELS"], served)
+    return results.as_json(measured, entries, CPU) | {"vllm": vllm}
 
 
 def test_the_pages_tables_follow_from_the_data():
