@@ -50,10 +50,10 @@ def routing_programs(problem: Problem, plan: CudaPlan) -> list[Program]:
 
 
 def compile_in_parallel(programs: Iterable[Program]) -> None:
-    """Fill the disk cache."""
-    distinct = {program.identity: program for program in programs}
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(nvrtc().cached, distinct.values()))
+    """Fill the disk cache. With no programs, as on an AMD card, there need be no NVRTC."""
+    if distinct := {program.identity: program for program in programs}:
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(nvrtc().cached, distinct.values()))
 
 
 def input_settings(problem: Problem, plan: CudaPlan, operand: str) -> Settings:
