@@ -136,7 +136,7 @@ class _Launcher(ABC):
         _, scratch_bytes = self._schedule(stream, tokens)
         scratch = nvidia.allocate(scratch_bytes, stream) if scratch_bytes else 0
         try:
-            if nvidia.is_capturing() and not self._problem.routing:
+            if torch.cuda.is_current_stream_capturing() and not self._problem.routing:
                 for step in self._bind_steps(stream, tokens, scratch, *operands):
                     chain.capture(stream, *step)
                 return

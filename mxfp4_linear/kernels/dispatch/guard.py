@@ -16,6 +16,7 @@ from mxfp4_linear.errors import FallbackWarning
 from mxfp4_linear.kernels.dispatch import selftest
 from mxfp4_linear.kernels.dispatch.choose import backend_module, plan_of
 from mxfp4_linear.kernels.problem import Launcher, Plan, Problem, Unsupported
+from mxfp4_linear.kernels.runtime.driver import is_capturing
 
 LAST_RESORT = "triton"  # behind it is only the reference, which is too slow to serve
 GUARDED_BACKENDS = ("hip", "aiter", LAST_RESORT)
@@ -39,7 +40,7 @@ def prepare(problem: Problem, plan: Plan, device: torch.device) -> Launcher:
     backend = backend_module(plan.backend)
     if not _is_guarded(problem, plan):
         return backend.prepare(problem, plan, device)
-    if _is_capturing(device):
+    if is_capturing(device):
         if plan.backend != LAST_RESORT:
             raise Rejected(
                 "a kernel was first needed inside a graph capture, where it cannot be checked; "
@@ -104,7 +105,7 @@ class _CheckedAfterCapture:
 
     def __call__(self, *operands: Any) -> torch.Tensor:
         if not self._has_passed:
-            if _is_capturing(self._subject[2]):
+            if is_capturing(self._subject[2]):
                 _after_capture(self._check)
             else:
                 self._check()
@@ -147,7 +148,3 @@ def _after_capture(check: Callable[[], None]) -> None:
 
 def _is_guarded(problem: Problem, plan: Plan) -> bool:
     return plan.backend in GUARDED_BACKENDS and problem.architecture.is_amd
-
-
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -37,3 +37,7 @@ class Driver(ABC):
 def current_stream(device_index: int) -> int:
     """Return the handle of PyTorch's current stream, without building a `Stream` object."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

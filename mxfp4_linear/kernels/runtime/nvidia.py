@@ -148,10 +148,6 @@ def capture_end(stream: int) -> Node | None:
     return None if failed or count.value != 1 else Node(capture.value, nodes[0])
 
 
-def is_capturing() -> bool:
-    return torch._C._cuda_isCurrentStreamCapturing()
-
-
 def allocate(size: int, stream: int) -> int:
     """Take bytes from PyTorch's allocator on the current device, without the cost of a tensor.
 

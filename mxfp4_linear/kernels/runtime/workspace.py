@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from mxfp4_linear.intmath import round_up
+from mxfp4_linear.kernels.runtime.driver import is_capturing
 
 _ARENA_COUNTERS = 1 << 20
 _STREAM_COUNTERS = 4096
@@ -58,7 +59,7 @@ _arenas: dict[torch.device, _Arena] = {}
 
 def reserve(device: torch.device) -> None:
     """Set counters aside. Backends call it while preparing, so that launches need not wait."""
-    if not _is_capturing(device):
+    if not is_capturing(device):
         _arena(device).top_up()
 
 
@@ -67,7 +68,7 @@ def counters(device: torch.device, count: int) -> torch.Tensor:
     arena = _arena(device)
     if count > _STREAM_COUNTERS:
         zeros = None
-    elif _is_capturing(device):
+    elif is_capturing(device):
         zeros = arena.take(count)
     else:
         arena.top_up()
@@ -90,10 +91,6 @@ def current_stream(device: torch.device) -> int:
         return 0
     index = torch.cuda.current_device() if device.index is None else device.index
     return torch._C._cuda_getCurrentRawStream(index)
-
-
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _arena(device: torch.device) -> _Arena:

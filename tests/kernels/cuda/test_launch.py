@@ -45,7 +45,7 @@ def record(monkeypatch):
     monkeypatch.setattr(launch, "load", load)
     monkeypatch.setattr(launch, "current_stream", lambda index: 0)
     monkeypatch.setattr(launch, "SCRATCH_BYTES", 1 << 20)
-    monkeypatch.setattr(nvidia, "is_capturing", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(nvidia, "tensor_map", lambda *arguments: b"")
     monkeypatch.setattr(nvidia, "allocate", lambda size, _: record.allocated.append(size) or 4096)
     monkeypatch.setattr(torch.cuda, "caching_allocator_delete", record.freed.append)
@@ -152,7 +152,7 @@ def graph(record, monkeypatch):
     """A capture whose last node is its last kernel."""
     graph = SimpleNamespace(number=object())
     monkeypatch.setattr(launch, "SCRATCH_BYTES", 64 << 20)
-    monkeypatch.setattr(nvidia, "is_capturing", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     monkeypatch.setattr(
         nvidia, "capture_end", lambda _: nvidia.Node(graph.number, len(record.kernels))
     )

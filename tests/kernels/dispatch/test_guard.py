@@ -194,7 +194,7 @@ def checks(monkeypatch):
         check(problem, *rest)
 
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Capture)
-    monkeypatch.setattr(guard, "_is_capturing", lambda device: Capture.current is not None)
+    monkeypatch.setattr(guard, "is_capturing", lambda device: Capture.current is not None)
     monkeypatch.setattr(selftest, "check", recording)
     return problems
 

@@ -15,7 +15,7 @@ def gpu(monkeypatch):
     state = SimpleNamespace(stream=0, capturing=False)
     monkeypatch.setattr(workspace, "_arenas", {})
     monkeypatch.setattr(workspace, "current_stream", lambda _: state.stream)
-    monkeypatch.setattr(workspace, "_is_capturing", lambda _: state.capturing)
+    monkeypatch.setattr(workspace, "is_capturing", lambda _: state.capturing)
     return state
 
 
