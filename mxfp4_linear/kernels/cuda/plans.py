@@ -34,6 +34,7 @@ class Launch(NamedTuple):
     threads: int
     shared_bytes: int
     pdl: bool
+    cluster: int = 1  # blocks, for a kernel that is not compiled with a number
 
 
 @dataclass(frozen=True)

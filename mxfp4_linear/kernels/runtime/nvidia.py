@@ -42,12 +42,18 @@ def _bindings() -> Any:
 
 
 @functools.cache
-def _pdl_attributes() -> list[Any]:
+def _attributes(pdl: bool, cluster: int) -> list[Any]:
     cuda = _bindings()
-    attribute = cuda.CUlaunchAttribute()
-    attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
-    return [attribute]
+    names, early, shape = (
+        cuda.CUlaunchAttributeID,
+        cuda.CUlaunchAttribute(),
+        cuda.CUlaunchAttribute(),
+    )
+    early.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    shape.id, size = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, shape.value.clusterDim
+    size.x, size.y, size.z = cluster, 1, 1
+    return [early] * pdl + [shape] * (cluster > 1)
 
 
 class CudaDriver(Driver):
@@ -94,14 +100,16 @@ class Kernel:
         if shared_limit == 0:
             self._driver.call("FuncSetAttribute", self.function, share, 100)
 
-    def bind(self, stream: int, blocks: int, threads: int, shared: int, pdl: bool) -> Launch:
+    def bind(
+        self, stream: int, blocks: int, threads: int, shared: int, pdl: bool, cluster: int
+    ) -> Launch:
         """Return a launch to make any number of times.
 
         With `pdl` (programmatic dependent launch, from Hopper on) the kernel may start before
         the previous one ends, and must itself wait before it touches memory.
         """
-        config, function = _launch_config(stream, blocks, threads, shared, pdl), self.function
-        launch_kernel = self._driver.library.cuLaunchKernelEx
+        config = _launch_config(stream, blocks, threads, shared, pdl, cluster)
+        function, launch_kernel = self.function, self._driver.library.cuLaunchKernelEx
 
         def launch(arguments: Any) -> None:
             call = config, function, arguments, None
@@ -120,12 +128,15 @@ def arguments(first: ctypes.Structure, *others: bytes) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _launch_config(stream: int, blocks: int, threads: int, shared: int, pdl: bool) -> Any:
+def _launch_config(
+    stream: int, blocks: int, threads: int, shared: int, pdl: bool, cluster: int
+) -> Any:
     """Remembered, since filling one costs about as much as a launch."""
     config = _bindings().CUlaunchConfig()
     config.gridDimX, config.blockDimX, config.sharedMemBytes = blocks, threads, shared
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-    config.hStream, config.attrs, config.numAttrs = stream, _pdl_attributes(), pdl
+    attributes = _attributes(pdl, cluster)
+    config.hStream, config.attrs, config.numAttrs = stream, attributes, len(attributes)
     pointer: Any = ctypes.c_void_p(config.getPtr())
     pointer.owner = config
     return pointer

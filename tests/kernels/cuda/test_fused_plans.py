@@ -12,7 +12,7 @@ from mxfp4_linear.kernels.cuda.gemm import GemmPlan
 from mxfp4_linear.kernels.cuda.stream import StreamPlan
 from mxfp4_linear.kernels.hardware import H100
 from mxfp4_linear.kernels.problem import Fused, Problem
-from mxfp4_linear.operation import ACTIVATIONS, W4A4, W4A16
+from mxfp4_linear.operation import ACTIVATIONS, SCHEMES, W4A4, W4A16
 from mxfp4_linear.weights.packed import PackedWeight, ScaleSpread
 from tests import oracle, oracle_fused
 from tests.kernels.cuda.plans import DEVICE, FUSED, best_of_kind
@@ -94,6 +94,13 @@ CASES = {
 def test_matches_the_reference(case):
     problem, kind, fields = CASES[case]
     check(problem, best_of_kind(problem, kind, **fields), max(problem.tokens * 7 // 8, 1))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(("planned", "tokens"), [(16, 9), (128, 131)])
+def test_a_norm_takes_tokens_that_do_not_fill_its_last_cluster(scheme, planned, tokens):
+    problem = replace(problem_for(planned, scheme=SCHEMES[scheme]), architecture=H100)
+    check(problem, best_of_kind(problem, StreamPlan, k_warps=1, splits=1), tokens)
 
 
 def test_a_wide_token_keeps_its_gate():

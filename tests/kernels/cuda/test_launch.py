@@ -28,7 +28,9 @@ def record(monkeypatch):
     record = SimpleNamespace(calls=[], kernels=[], allocated=[], freed=[])
 
     def load(program, problem, device_index):
-        def bind(stream, blocks, threads, shared, overlap):
+        def bind(stream, blocks, threads, shared, overlap, cluster):
+            assert blocks % cluster == 0
+
             def run(arguments):
                 record.kernels.append(program.name.removeprefix("mxfp4_"))
                 fields = Call.from_buffer_copy(

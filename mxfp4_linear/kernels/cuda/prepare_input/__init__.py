@@ -9,6 +9,7 @@ from mxfp4_linear.kernels.runtime.compiler import Program
 
 _MAX_THREADS = 1024
 _MAX_BLOCKS_PER_SM = 32
+_CLUSTER_BLOCKS = 8  # the most that every Hopper card takes
 _PREFETCH_BYTES = 2 << 20  # ahead of the blocks that run
 _MIN_BYTES_TO_PREFETCH = 16 << 10  # of a token. Shorter ones have enough blocks on each SM
 
@@ -39,8 +40,14 @@ def launch(problem: Problem, plan: CudaPlan, call: Call, is_likely: bool = True)
     """A launch that is likely to end at once gets few blocks."""
     most = _MAX_THREADS // (1 + problem.operation.norm)  # as the kernel says
     threads = min(round_up(4 * call.input_steps, 32), most)
-    most_blocks = (_MAX_BLOCKS_PER_SM if is_likely else 2) * problem.architecture.compute_units
-    return Launch(min(call.tokens // call.pairs_per_token, most_blocks), threads, 0, plan.overlap)
+    sms = problem.architecture.compute_units
+    blocks = min(
+        call.tokens // call.pairs_per_token, (_MAX_BLOCKS_PER_SM if is_likely else 2) * sms
+    )
+    # The layer before a norm usually leaves a few SMs idle, and every block would go to those. The
+    # blocks of a cluster go to different SMs.
+    cluster = _CLUSTER_BLOCKS if problem.operation.norm and _CLUSTER_BLOCKS <= blocks <= sms else 1
+    return Launch(round_up(blocks, cluster), threads, 0, plan.overlap, cluster)
 
 
 def with_its_work(problem: Problem, work: cost.Work, operand_bytes: int) -> cost.Work:
