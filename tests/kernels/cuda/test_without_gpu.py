@@ -116,15 +116,15 @@ def has_illegal_copy(binary):
     return re.search(r"LDGSTS.*desc\[UR\d*[13579]\]", listing)
 
 
-def assert_compiles_cleanly(problem, plan):
+def assert_compiles_cleanly(problem, plan, spilled_bytes=64):
     for part, its_plan in plan.projections(problem):
         for program in its_plan.programs(part):
-            assert_program_is_clean(program, its_plan)
+            assert_program_is_clean(program, its_plan, spilled_bytes)
     for program in routing_programs(problem, plan) if problem.routing else ():
-        assert_program_is_clean(program, plan)
+        assert_program_is_clean(program, plan, spilled_bytes)
 
 
-def assert_program_is_clean(program, plan):
+def assert_program_is_clean(program, plan, spilled_bytes):
     binary, log = nvrtc().compile(replace(program, options=[*program.options, "-Xptxas=-v"]))
     assert "warning" not in log
     # The compiler can quietly make every wgmma wait for the one before.
@@ -135,7 +135,7 @@ def assert_program_is_clean(program, plan):
         assert at_launch >= 32 * plan.warps * plan.registers + 128 * plan.fetching_registers
     if program.name in ("mxfp4_decode", "mxfp4_gemm"):
         assert not has_illegal_copy(binary), plan
-    assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 64, plan
+    assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= spilled_bytes, plan
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)
@@ -151,6 +151,14 @@ def test_hopper_kernels_compile_cleanly(flavour, tokens):
 def test_the_tallest_instructions_fit_the_registers_at_launch(flavour, tokens):
     problem = Problem(H100, tokens=tokens, n=28672, k=4096, **FLAVOURS[flavour])
     assert_compiles_cleanly(problem, best_of_kind(problem, StreamPlan, tokens=tokens))
+
+
+@pytest.mark.parametrize(("tokens", "row_warps"), [(48, 16), (96, 12)])
+def test_leaving_registers_for_the_next_kernel_costs_no_spill(tokens, row_warps):
+    operation = Operation(W4A16, activation=SILU)
+    problem = Problem(H100, operation, 8 * tokens, 768, 2048, routing=Routing(64, 8))
+    plan = best_of_kind(problem, StreamPlan, tokens=tokens, row_warps=row_warps)
+    assert_compiles_cleanly(problem, plan, spilled_bytes=0)
 
 
 def test_splits_leave_their_clusters_where_those_would_idle_much_of_the_card():

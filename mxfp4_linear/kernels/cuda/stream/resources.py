@@ -56,11 +56,12 @@ class StreamResources(CudaPlan):
     @property
     def launch_registers(self) -> int:
         """Few enough, if it can be, that a block of prepare_input.cu fits beside this one."""
+        wanted = self.needed_registers + (8 if self.float8 else 16)  # with fewer, some loops spill
         enough = (
             each
             for each in (80, 96, 128)
             # The compiler holds each instruction to the registers that a thread has at launch.
-            if self.tokens // 2 + 30 <= each and self._registers(each) >= self.needed_registers + 8
+            if self.tokens // 2 + 30 <= each and self._registers(each) >= wanted
         )
         return min([*enough, self._most_registers])
 
