@@ -43,7 +43,8 @@ NORMED_LAYERS = [  # N, K, gated
 ]
 EXPERTS = [(32, 4, 2880, 2880), (128, 8, 2048, 768), (64, 6, 2048, 1408), (8, 2, 4096, 7168)]
 TOKENS = (1, 4, 8, 16, 32, 64, 96, 128, 192, 256, 320, 448, 704, 1024, 2048, 4096)
-EXPERT_TOKENS = (1, 2, 4, 8, 16, 128, 512, 2048)
+EXPERT_TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
+FAVOUR = (0, 0.3, 0, 0.7)  # of each call's router: the deviation of its bias, beside scores of 1
 PLANS_TO_TIME = 4  # of each family for each problem, the best by today's estimate
 DEVICE = torch.device("cuda", 0)
 
@@ -128,7 +129,10 @@ def operands(problem):
     """The arguments of enough calls to overflow the cache."""
     x = torch.randn(problem.tokens, problem.k, device=DEVICE, dtype=torch.bfloat16)
     if routing := problem.routing:
-        scores = torch.randn(8, problem.tokens, routing.experts, device=DEVICE).topk(routing.top_k)
+        favour = torch.tensor(2 * FAVOUR, device=DEVICE)[:, None, None]
+        bias = favour * torch.randn(len(favour), 1, routing.experts, device=DEVICE)
+        scores = torch.randn(len(favour), problem.tokens, routing.experts, device=DEVICE) + bias
+        scores = scores.topk(routing.top_k)
         blocks = itertools.cycle(expert_blocks(routing.experts, problem.n, problem.k))
         calls = zip(blocks, scores.indices, scores.values.softmax(-1), strict=False)
         return [(x, *call) for call in calls][: 8 if problem.tokens <= 16 else 4]
