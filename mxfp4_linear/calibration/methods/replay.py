@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import torch
 
+from mxfp4_linear.kernels.runtime.driver import capture_stream
+
 Step = Callable[..., tuple[torch.Tensor, ...]]
 
 _MOST_GRAPHS = 48
@@ -38,18 +40,12 @@ def replayed(function: Step) -> Step:
 @functools.cache
 @torch.inference_mode(False)  # so that calls in either mode can fill the inputs
 def _captured(
-    function: Step, shapes: tuple[torch.Size, ...], device: torch.device, thread: int
+    function: Step, shapes: tuple[torch.Size, ...], device: torch.device, _thread: int
 ) -> tuple[torch.cuda.CUDAGraph, list[torch.Tensor], tuple[torch.Tensor, ...]]:
     inputs = [torch.ones(shape, dtype=torch.float32, device=device) for shape in shapes]
     with torch.cuda.device(device):
         function(*inputs)  # sets up what a capture may not
-        graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device, thread)
+        graph, stream = torch.cuda.CUDAGraph(), capture_stream()
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             outputs = function(*inputs)
     return graph, inputs, outputs
-
-
-@functools.cache
-def _capture_stream(device: torch.device, _thread: int) -> torch.cuda.Stream:
-    """cuBLAS keeps 32 MB for each stream that it meets."""
-    return torch.cuda.Stream(device)

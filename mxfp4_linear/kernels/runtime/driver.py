@@ -1,6 +1,8 @@
 """The module calls that CUDA's driver and HIP's runtime have in common."""
 
 import ctypes
+import functools
+import threading
 from abc import ABC, abstractmethod
 
 import torch
@@ -41,3 +43,13 @@ def current_stream(device_index: int) -> int:
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def capture_stream() -> torch.cuda.Stream:
+    """One for all of a thread's graphs on the current device: cuBLAS keeps 32 MB for each."""
+    return _capture_stream(torch.cuda.current_device(), threading.get_ident())
+
+
+@functools.cache
+def _capture_stream(device_index: int, _thread: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device_index)

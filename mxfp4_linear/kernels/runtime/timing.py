@@ -1,6 +1,5 @@
 """Time a kernel as a model would run it: from a graph, with weights that are not in the cache."""
 
-import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 import torch
 
 from mxfp4_linear.intmath import ceil_div
+from mxfp4_linear.kernels.runtime.driver import capture_stream
 
 # The last cache before memory. On these AMD cards it is larger than the L2 that torch reports.
 _LAST_LEVEL_CACHE_BYTES = {"gfx942": 256 << 20, "gfx950": 256 << 20}
@@ -38,12 +38,6 @@ def host_seconds(call: Callable[[], object]) -> float:
     return clock() - start
 
 
-@functools.cache
-def _capture_stream(device_index: int) -> torch.cuda.Stream:
-    """One for all graphs, because cuBLAS keeps a workspace for each stream that it meets."""
-    return torch.cuda.Stream(device_index)
-
-
 class CapturedCalls:
     """One graph that makes every call in turn, on the current device."""
 
@@ -51,7 +45,7 @@ class CapturedCalls:
         self._count = len(calls)
         self._graph = torch.cuda.CUDAGraph()
         torch.cuda.empty_cache()  # a capture cannot reclaim the pools of graphs that are gone
-        stream = _capture_stream(torch.cuda.current_device())
+        stream = capture_stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             calls[0]()  # compiles and allocates whatever a capture may not
