@@ -8,11 +8,9 @@ import os
 import sys
 import tempfile
 
-PROMPT = 448  # tokens. After them, each engine decodes from graphs
-
 
 def in_vllm(checkpoint, rows):
-    """It cannot be made to decode a given text, so it scores a prompt and then writes its own."""
+    """Each text as a prefill, and again with a decode step for each token."""
     os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
     from vllm import LLM, SamplingParams
 
@@ -20,17 +18,22 @@ def in_vllm(checkpoint, rows):
     options |= {"kv_cache_memory_bytes": 1 << 29, "gpu_memory_utilization": 0.02}
     options |= json.loads(os.environ.get("LLM_OPTIONS", "{}"))
     llm = LLM(checkpoint, quantization="mxfp4_linear", skip_tokenizer_init=True, **options)
-    sampling = SamplingParams(
-        seed=0, max_tokens=64, ignore_eos=True, detokenize=False, logprobs=0, prompt_logprobs=0
-    )
-    prompts = [{"prompt_token_ids": row[:PROMPT]} for row in rows]
-    texts, logprobs = [], []
-    for result in llm.generate(prompts, sampling):
-        answer = result.outputs[0]
-        texts.append([*result.prompt_token_ids, *answer.token_ids])
-        tables = zip(texts[-1][1:], [*result.prompt_logprobs[1:], *answer.logprobs], strict=True)
-        logprobs.append([table[token].logprob for token, table in tables])
-    return texts, logprobs, lambda: llm.generate(prompts, SamplingParams(detokenize=False))
+    prompts = [{"prompt_token_ids": row} for row in rows]
+    scoring = SamplingParams(max_tokens=1, detokenize=False, prompt_logprobs=0)
+
+    def score():
+        tables = (result.prompt_logprobs[1:] for result in llm.generate(prompts, scoring))
+        return [
+            [table[token].logprob for token, table in zip(row[1:], own, strict=True)]
+            for row, own in zip(rows, tables, strict=True)
+        ]
+
+    prefilled = score()
+    # A prompt that advances by one token a step runs from the decode graphs.
+    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+    scheduler.scheduler_config.long_prefill_token_threshold = 1
+    starts = [{"prompt_token_ids": row[:4]} for row in rows]
+    return [prefilled, score()], lambda: llm.generate(starts, scoring)
 
 
 def in_sglang(checkpoint, rows):
@@ -57,20 +60,20 @@ def in_sglang(checkpoint, rows):
     for tokens in torch.tensor(rows, device="cuda").T[len(prompts[0]) :].contiguous():
         logprobs.append(logits.float().log_softmax(-1).gather(1, tokens[:, None]))
         _, logits = runner.decode(tokens, batch)
-    return rows, torch.cat(logprobs, 1).tolist(), lambda: runner.decode(tokens, batch)
+    return [torch.cat(logprobs, 1).tolist()], lambda: runner.decode(tokens, batch)
 
 
 def main(engine, checkpoint):
     os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1"}
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     run = {"vllm": in_vllm, "sglang": in_sglang}[engine]
-    texts, logprobs, decode = run(checkpoint, json.load(sys.stdin))
+    passes, decode = run(checkpoint, json.load(sys.stdin))
     from torch.profiler import profile
 
     with profile() as profiler:
         decode()
     events = sorted({event.name for event in profiler.events()})
-    print("\nRESULT", json.dumps({"texts": texts, "logprobs": logprobs, "events": events}))
+    print("\nRESULT", json.dumps({"passes": passes, "events": events}))
 
 
 if __name__ == "__main__":

@@ -31,11 +31,11 @@ def checkpoint(tmp_path_factory):
 
 
 @torch.no_grad()
-def logprobs_of(checkpoint, texts, backend):
+def logprobs_of(checkpoint, backend):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(planning.BACKEND_VARIABLE, backend)
         execute.forget_launchers()
-        model, ids = load_model(checkpoint).cuda(), torch.tensor(texts, device="cuda")
+        model, ids = load_model(checkpoint).cuda(), torch.tensor(ROWS, device="cuda")
         every = model(ids).logits[:, :-1].float().log_softmax(-1)
     execute.forget_launchers()
     return every.gather(2, ids[:, 1:, None])[..., 0].cpu()
@@ -48,7 +48,7 @@ def assert_same_perplexity(found, expected, tolerance=0.005):
 
 
 def test_the_kernels_keep_the_perplexity(checkpoint):
-    assert_same_perplexity(*(logprobs_of(checkpoint, ROWS, name) for name in ("cuda", "reference")))
+    assert_same_perplexity(*(logprobs_of(checkpoint, name) for name in ("cuda", "reference")))
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
@@ -61,8 +61,7 @@ def test_an_engine_keeps_the_perplexity_with_graphs_and_fusion(checkpoint, engin
     assert any("GraphLaunch" in name for name in result["events"])
     assert {"mxfp4_decode", "mxfp4_stream"} & set(result["events"])
     assert not any("silu" in name.lower() for name in result["events"])  # it is in our kernel
-    found = torch.tensor(result["logprobs"])
-    expected = logprobs_of(checkpoint, result["texts"], "reference")[:, -found.shape[1] :]
+    found = torch.tensor(result["passes"])  # of log-probabilities; the last was decoded
+    expected = logprobs_of(checkpoint, "reference")[:, -found.shape[2] :]
     assert_same_perplexity(found, expected)
-    # These were decoded. They are few, and vLLM drew them itself, which favours it by their KL.
-    assert_same_perplexity(found[:, -64:], expected[:, -64:], 0.04)
+    assert_same_perplexity(found[-1], expected, 0.01)
