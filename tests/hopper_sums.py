@@ -6,9 +6,12 @@ import torch.nn.functional as F
 RUN_CHUNKS = 3  # of 256 products, that stay in the tensor cores
 
 
-def product(plan, rounds_to_mxfp4, inputs, weight, static_scale=None, gated=False, experts=None):
-    """`experts` is the number of tokens of each, and which of them has this weight."""
-    exact = inputs @ weight.T
+def product(plan, rounds_to_mxfp4, inputs, weight, static_scale=None, partner=None, experts=None):
+    """`partner` is the other weight of a gated call, whose outputs are repaired whole.
+
+    `experts` is the number of tokens of each, and which of them has this weight.
+    """
+    exact, gated = inputs @ weight.T, partner is not None
     if rounds_to_mxfp4 and has_wide_token(inputs):
         return exact
     unit = 1
@@ -18,7 +21,7 @@ def product(plan, rounds_to_mxfp4, inputs, weight, static_scale=None, gated=Fals
         inputs = (inputs / unit).to(torch.float8_e4m3fn).double()
     starts = run_starts(plan, *exact.shape, weight.shape[1], gated, experts).to(exact.device)
     cut_sums = sum_in_runs(inputs, weight, starts, plan.k_warps) * unit
-    return torch.where(is_repaired(weight), exact, cut_sums)
+    return torch.where(is_repaired(weight) | (gated and is_repaired(partner)), exact, cut_sums)
 
 
 def has_wide_token(inputs):

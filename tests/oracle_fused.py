@@ -174,22 +174,23 @@ class _Layer(NamedTuple):
         # A token's scale may lie between its two ends, which moves a flipped element a bit further.
         return middle, 1.25 * (torch.stack(corners) - middle).abs().amax(0)
 
-    def sums(self, inputs, doubt, weight, gated=False):
+    def sums(self, inputs, doubt, weight, partner=None):
         matrix = oracle.decode(weight.packed, weight.scales).T
         bias = 0 if weight.bias is None else weight.bias.double()
         # Flips meet weights of random sign, so many of them add up as noise does.
         flips = torch.minimum(doubt @ matrix.abs(), 4 * (doubt.square() @ matrix.square()).sqrt())
         magnitude = inputs.abs() @ matrix.abs() + abs(bias)
-        sums = self.product(inputs, matrix.T, static_scale=weight.input_scale, gated=gated)
+        partner = partner and oracle.decode(partner.packed, partner.scales)
+        sums = self.product(inputs, matrix.T, static_scale=weight.input_scale, partner=partner)
         return sums + bias, flips + 2.0**-self.sum_bits * magnitude
 
     def activated(self, values, doubt, up, gate, activation):
         inputs = self.inputs(values, doubt, up)
-        u, u_doubt = self.sums(*inputs, up, gate is not None)
+        u, u_doubt = self.sums(*inputs, up, gate)
         if activation is None:
             return u, u_doubt
         g, g_doubt = (
-            self.sums(*inputs, gate._replace(input_scale=up.input_scale), True)
+            self.sums(*inputs, gate._replace(input_scale=up.input_scale), up)
             if gate
             else (None, None)
         )
