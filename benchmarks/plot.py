@@ -23,11 +23,10 @@ def plot(cases, destination):
         rates, steps = cases[name]["tokens_per_second"], cases[name]["steps"]
         bar = load.bar(place, median(rates), 0.7, color=style["color"])
         load.bar_label(bar, fmt="{:,.0f}", label_type="center", color="white" if place else "black")
-        load.plot([place] * len(rates), rates, "k.")
         ratios = [stock[batch]["busy_ms"] / steps[batch]["busy_ms"] for batch in stock]
         places = [index + (place - 1) * WIDTH for index in range(len(stock))]
         busy.bar_label(busy.bar(places, ratios, WIDTH, **style), fmt="{:.2f}", fontsize=9)
-    load.set(title="Mixed load, by the wall clock (a dot for each run)", ylabel="tokens a second")
+    load.set(title="Mixed load, by the wall clock", ylabel="tokens a second")
     load.set_xticks(range(len(STYLES)), [style["label"] for style in STYLES.values()])
     busy.set(title="Single steps, by the card's busy time", ylabel="speed-up", ylim=(0, 1.7))
     busy.set_xticks(range(len(stock)), [f"batch {b}" if b.isdigit() else b for b in stock])

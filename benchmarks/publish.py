@@ -1,4 +1,4 @@
-"""Make the tables of docs/performance.md and results/h100.md, and the plot.
+"""Make the tables of docs/performance.md and results/h200.md, and the plot.
 
     python benchmarks/publish.py
 
@@ -25,7 +25,7 @@ from mxfp4_linear.operation import SCHEMES
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
-PAGES = (ROOT / "docs" / "performance.md", RESULTS / "h100.md")
+PAGES = (ROOT / "docs" / "performance.md", RESULTS / "h200.md")
 MARKED = re.compile(r"(<!-- table: ([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 STOCK, FP8 = "Humming W4A8", "cuBLAS FP8"
@@ -137,8 +137,8 @@ def filled(page, report):
 
 
 def read_results():
-    report = json.loads((RESULTS / "h100.json").read_text())
-    return report | {"vllm": json.loads((RESULTS / "h100-vllm.json").read_text())}
+    report = json.loads((RESULTS / "h200.json").read_text())
+    return report | {"vllm": json.loads((RESULTS / "h200-vllm.json").read_text())}
 
 
 def main():
