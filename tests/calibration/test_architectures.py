@@ -45,7 +45,8 @@ UNUSUAL = {
     ),
     "one block, used again": ("AlbertForMaskedLM", THREE | {"embedding_size": 32}),
     "masked": ("BertForMaskedLM", NO_HEAD_DIM),
-    "classifier": ("BertForSequenceClassification", NO_HEAD_DIM),
+    # Two classes would see the error along one direction, where either rounding can be lucky.
+    "classifier": ("BertForSequenceClassification", NO_HEAD_DIM | {"num_labels": 64}),
     "no head": ("BertModel", NO_HEAD_DIM),
     "t5": ("T5ForConditionalGeneration", T5),
     "bart": ("BartForConditionalGeneration", BART),
