@@ -55,8 +55,9 @@ def source_with_tokenizer(tmp_path_factory):
 
 
 @pytest.fixture
-def ids_file(tmp_path):
-    ids = torch.randint(3, 100, (4, 128), generator=torch.Generator().manual_seed(1)).tolist()
+def ids_file(request, tmp_path):
+    rows = getattr(request, "param", 4)
+    ids = torch.randint(3, 100, (rows, 128), generator=torch.Generator().manual_seed(1)).tolist()
     path = tmp_path / "ids.jsonl"
     path.write_text("\n".join(json.dumps({"input_ids": row}) for row in ids))
     return path

@@ -1,5 +1,4 @@
 import copy
-import json
 
 import pytest
 import torch
@@ -62,12 +61,10 @@ def test_layers_that_engines_take_in_no_fp8_are_left_in_float(kind, part, ids_fi
     assert any(part in name and "--bits" in why for name, why in plan.skipped.items())
 
 
+# With few tokens held back, one that changes its expert decides the check against RTN.
+@pytest.mark.parametrize("ids_file", [32], indirect=True)
 @pytest.mark.parametrize(("kind", "pattern"), [("qwen2", "down_proj"), ("mixtral", "1.*experts")])
-def test_fp8_layers_are_fitted_too(kind, pattern, tmp_path):
-    # With few tokens held back, one that changes its expert decides the check against RTN.
-    ids = torch.randint(3, 100, (32, 128), generator=torch.Generator().manual_seed(1)).tolist()
-    ids_file = tmp_path / "ids.jsonl"
-    ids_file.write_text("\n".join(json.dumps({"input_ids": row}) for row in ids))
+def test_fp8_layers_are_fitted_too(kind, pattern, ids_file, tmp_path):
     (model := tiny_model(kind)).save_pretrained(tmp_path / "in")
     options, calibration = {"scheme_for": {pattern: "fp8"}}, Calibration(ids_file)
     report = convert(
