@@ -104,6 +104,27 @@ def test_calibration_beats_rtn_and_eval_shows_it(kind, device, cli, texts, tmp_p
     assert ours[figure] == pytest.approx(whole.mean().item(), rel=0.02)
 
 
+def test_two_classes_are_fitted_by_hidden_states_and_measured_by_class(cli, texts, tmp_path):
+    model, source = build_model("BertForSequenceClassification", NO_HEAD_DIM), tmp_path / "in"
+    model.save_pretrained(source)
+    folders = tmp_path / "out", tmp_path / "rtn"
+    options = "--calibration", texts[0], "--device", "cpu"
+    assert cli("convert", source, folders[0], *options).status == 0
+    assert cli("convert", source, folders[1]).status == 0
+    options = "--text", texts[1], "--context", 16, "--json", "--device", "cpu"
+    reports = json.loads(cli("eval", *folders, "--against", source, *options).out)
+    ids, errors = IDS[12:].view(-1, 16), []
+    with torch.no_grad():
+        wanted = model(ids).logits.double().log_softmax(-1)
+        for folder, report in zip(folders, reports, strict=True):
+            stored = load_model(folder)
+            found = stored(ids).logits.double().log_softmax(-1)
+            kl = (wanted.exp() * (wanted - found)).sum(-1).mean().item()
+            assert report["mean_kl"] == pytest.approx(kl, rel=0.02)
+            errors.append((stored.bert(ids)[0] - model.bert(ids)[0]).square().sum())
+    assert errors[0] < 0.8 * errors[1]
+
+
 def test_a_model_that_cannot_write_asks_for_text_and_one_in_memory_takes_it(cli, texts, tmp_path):
     model, source, out = build_model(*UNUSUAL["no head"]), tmp_path / "in", tmp_path / "out"
     model.save_pretrained(source)
