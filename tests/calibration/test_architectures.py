@@ -82,18 +82,23 @@ def test_a_block_at_a_time_gives_what_the_whole_model_does(kind):
             torch.testing.assert_close(stream.result(index).values, wanted, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("kind", UNUSUAL)
-def test_calibration_beats_rtn_and_eval_shows_it(kind, device, cli, texts, tmp_path):
-    model, source = build_model(*UNUSUAL[kind]), tmp_path / "in"
-    model.save_pretrained(source)
+def calibrated_and_rtn_reports(model, device, cli, texts, tmp_path):
+    """From `eval`. The checkpoints stay in `out` and `rtn`."""
+    model.save_pretrained(source := tmp_path / "in")
     assert cli("convert", source, tmp_path / "rtn").status == 0
     outcome = cli(
         "convert", source, tmp_path / "out", "--calibration", texts[0], "--device", device
     )
     assert (outcome.status, "no gradients" in outcome.err) == (0, False)
     command = "eval", tmp_path / "out", tmp_path / "rtn", "--against", source, "--text", texts[1]
-    ours, rtn = json.loads(cli(*command, "--context", 16, "--json", "--device", "cpu").out)
+    return json.loads(cli(*command, "--context", 16, "--json", "--device", "cpu").out)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", UNUSUAL)
+def test_calibration_beats_rtn_and_eval_shows_it(kind, device, cli, texts, tmp_path):
+    model = build_model(*UNUSUAL[kind])
+    ours, rtn = calibrated_and_rtn_reports(model, device, cli, texts, tmp_path)
     figure = "squared_error" if kind == "no head" else "mean_kl"
     assert ours[figure] < 0.8 * rtn[figure]
     assert len(ours["worst_layers"]) == 5
@@ -105,19 +110,13 @@ def test_calibration_beats_rtn_and_eval_shows_it(kind, device, cli, texts, tmp_p
 
 
 def test_two_classes_are_fitted_by_hidden_states_and_measured_by_class(cli, texts, tmp_path):
-    model, source = build_model("BertForSequenceClassification", NO_HEAD_DIM), tmp_path / "in"
-    model.save_pretrained(source)
-    folders = tmp_path / "out", tmp_path / "rtn"
-    options = "--calibration", texts[0], "--device", "cpu"
-    assert cli("convert", source, folders[0], *options).status == 0
-    assert cli("convert", source, folders[1]).status == 0
-    options = "--text", texts[1], "--context", 16, "--json", "--device", "cpu"
-    reports = json.loads(cli("eval", *folders, "--against", source, *options).out)
+    model = build_model("BertForSequenceClassification", NO_HEAD_DIM)
+    reports = calibrated_and_rtn_reports(model, "cpu", cli, texts, tmp_path)
     ids, errors = IDS[12:].view(-1, 16), []
     with torch.no_grad():
         wanted = model(ids).logits.double().log_softmax(-1)
-        for folder, report in zip(folders, reports, strict=True):
-            stored = load_model(folder)
+        for folder, report in zip(("out", "rtn"), reports, strict=True):
+            stored = load_model(tmp_path / folder)
             found = stored(ids).logits.double().log_softmax(-1)
             kl = (wanted.exp() * (wanted - found)).sum(-1).mean().item()
             assert report["mean_kl"] == pytest.approx(kl, rel=0.02)
