@@ -52,14 +52,13 @@ def rows_of(report, group):
 
 
 def in_vllm(model, report):
-    cases = report["vllm"][model]
-    names = [name for name in CASES if name in cases]
+    cases, names = report["vllm"][model], list(CASES)
     ratios = (f"`w4a8` over {name.replace('fp8', 'FP8')}" for name in names[:-1])
-    yield [MODELS[model], *map(CASES.get, names), *ratios]
+    yield [MODELS[model], *CASES.values(), *ratios]
     if all(rates := [cases[name]["tokens_per_second"] for name in names]):
         ratios = (f"{median(rates[-1]) / median(each):.2f}" for each in rates[:-1])
         yield ["Mixed load, tokens a second", *map(median_and_range, rates), *ratios]
-    for batch in cases["stock"].get("steps", ()):
+    for batch in cases["stock"]["steps"]:
         busy = [cases[name]["steps"][batch]["busy_ms"] for name in names]
         label = "Prefill" if batch == "prefill" else f"Decode at batch {batch}"
         ratios = (f"{each / busy[-1]:.2f}" for each in busy[:-1])
